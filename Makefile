@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format setup
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+JULIA_SOURCES := julia examples pybridge
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/fatou lint $(JULIA_SOURCES)
+	$(BIN)/fatou format --check $(JULIA_SOURCES)
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/fatou format $(JULIA_SOURCES)
+
+setup: $(VENV)/installed
+	$(BIN)/pybridge setup
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed. Name one: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv $(VENV) || \
+		{ echo "Install Python's venv module (Debian: python3-venv), then run make again."; exit 1; }
+	$(BIN)/python -m pip install --editable ".[dev]" || \
+		{ echo "pip failed; its reason is above. Mend that and run make again."; exit 1; }
+	touch $@

@@ -1,0 +1,118 @@
+"""Train the UNet one way, in this process, and print what it cost as JSON."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import unet
+from tqdm import tqdm
+
+import pybridge
+
+WAYS = {
+    "torch": "pure PyTorch",
+    "scoped": "pybridge",
+    "unscoped": "releases left to Julia's collector",
+}
+RATE = 0.01
+MIB = 2**20
+
+Volumes = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
+
+
+def train_in_torch(volumes: Volumes, done: Callable[[float], bool]) -> None:
+    model = unet.new_model()
+    adam = torch.optim.Adam(model.parameters(), lr=RATE)
+
+    def step(index: int) -> float:
+        adam.zero_grad()
+        loss = unet.loss(model, *volumes(index))
+        loss.backward()
+        adam.step()
+        return loss.item()
+
+    for index in itertools.count():
+        if done(step(index)):
+            return
+
+
+def train_in_julia(loop: Any, volumes: Volumes, done: Callable[[float], bool]) -> None:
+    with pybridge.Objective(unet.new_model(), unet.loss) as objective:
+        loop(objective, volumes, done, rate=RATE)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def reset_peak() -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    """The largest resident size: since `reset_peak` on Linux, since the start elsewhere."""
+    if sys.platform == "linux":
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def measure(way: str, steps: int, size: int, cap_mib: float) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    train: Callable[..., None] = train_in_torch
+    if way != "torch":
+        pybridge.include(Path(__file__).with_name("loops.jl"))
+        train = functools.partial(train_in_julia, pybridge.seval(f"train_{way}"))
+
+    # One step on the smallest volumes loads and compiles what training needs.
+    train(functools.partial(unet.volumes, size=4), lambda _loss: True)
+    progress = tqdm(total=steps, desc=WAYS[way], disable=None)
+    baseline = resident_bytes()
+    reset_peak()
+    losses: list[float] = []
+    resident: list[float] = []
+    times = [time.perf_counter()]
+
+    def done(loss: float) -> bool:
+        losses.append(loss)
+        times.append(time.perf_counter())
+        resident.append((resident_bytes() - baseline) / MIB)
+        progress.update()
+        return len(losses) == steps or resident[-1] > cap_mib
+
+    train(functools.partial(unet.volumes, size=size), done)
+    peak = peak_bytes()
+    progress.close()
+    ledger = pybridge.stats()
+    return {
+        "steps": len(losses),
+        "loss": losses[-1],
+        "baseline_mib": baseline / MIB,
+        "peak_mib": (peak - baseline) / MIB,
+        "resident_mib": resident,
+        "step_ms": 1000 * statistics.median(b - a for a, b in itertools.pairwise(times)),
+        "collections": ledger["minor_collections"] + ledger["full_collections"],
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("way", choices=WAYS)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("size", type=int)
+    parser.add_argument("cap_mib", type=float)
+    print(json.dumps(measure(**vars(parser.parse_args()))))

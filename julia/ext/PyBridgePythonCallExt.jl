@@ -1,0 +1,38 @@
+"Shares PythonCall's interpreter, and lets each package take the other's objects."
+module PyBridgePythonCallExt
+
+using PyBridge: PyBridge, Handle, Object, Objective, PyPtr, ViewOf
+using PythonCall: PythonCall, Py, PyArray, PyDict, PyException, PyIterable, PyList, PySet
+
+function PyBridge.new_reference(x::Union{Py, PyArray, PyDict, PyIterable, PyList, PySet})
+    wrapper = Py(x)
+    PythonCall.pyisnull(wrapper) && PyBridge.throw_released()
+    return GC.@preserve wrapper PyBridge.incref(PyPtr(PythonCall.getptr(wrapper)))
+end
+
+PyBridge.wrapped_exception(err::PyException) = PyBridge.new_reference(Py(err))
+PyBridge.wrapper_like(::Py) = Py
+
+const PythonCallPtr = typeof(PythonCall.getptr(PythonCall.PyNULL))
+
+# A handle goes as a tensor. PythonCall's own array wrapper would give out its bare pointer,
+# which no release could take back.
+function PythonCall.Py(x::Union{Object, Objective, Handle, ViewOf{Handle}})
+    PyBridge.enter_python()
+    return PythonCall.pynew(PythonCallPtr(PyBridge.to_python(x)))
+end
+
+PythonCall.ispy(::Object) = true
+
+for operator in (:+, :-, :*, :/, :^, :(==), :<, :<=, :>, :>=)
+    @eval Base.$operator(a::Py, b::Object) = $operator(a, Py(b))
+    @eval Base.$operator(a::Object, b::Py) = $operator(Py(a), b)
+end
+
+function __init__()
+    PyBridge.offer_python(PythonCall.python_library_handle())
+    push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)
+    return nothing
+end
+
+end

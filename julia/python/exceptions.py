@@ -1,0 +1,37 @@
+"""Python exceptions, made ready for Julia to hold."""
+
+import traceback
+
+
+class Refusal(Exception):
+    """Julia throws this as an ExchangeError."""
+
+
+def describe(error: BaseException) -> tuple[str, str, str]:
+    """The type name, message and stack of `error`, whose frames then hold no locals."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its __str__ failed)"
+    stack = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
+    _clear_frames(error)
+    return type(error).__name__, _encodable(message), _encodable(stack)
+
+
+def _clear_frames(error: BaseException) -> None:
+    pending = [error]
+    seen = set()
+    while pending:
+        current = pending.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        traceback.clear_frames(current.__traceback__)
+        members = getattr(current, "exceptions", ())
+        linked = [current.__cause__, current.__context__]
+        linked += members if isinstance(members, tuple) else ()
+        pending += [other for other in linked if isinstance(other, BaseException)]
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,35 @@
+"""The conversions of plain values that are simpler to write in Python."""
+
+import collections
+import functools
+import numbers
+import sys
+from typing import Any
+
+from _pybridge_exceptions import Refusal
+
+
+@functools.cache
+def named_tuple_class(*names: str) -> type | None:
+    """The class for a Julia NamedTuple, or None if Python does not allow those names."""
+    try:
+        return collections.namedtuple("NamedTuple", names)
+    except ValueError:
+        return None
+
+
+def unbox_numpy_scalar(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, (numpy.number, numpy.bool_)):
+        return value.item()
+    return value
+
+
+def number(value: Any) -> int | float | complex:
+    """The built-in number that `value`, which may be a one-element tensor, stands for."""
+    plain = value.item() if hasattr(value, "item") else value
+    if isinstance(plain, (int, float, complex)):
+        return plain
+    if isinstance(plain, numbers.Real):
+        return float(plain)
+    raise Refusal(f"a Python {type(value).__name__} is not a number. Convert it in Python first.")

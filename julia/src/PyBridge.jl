@@ -1,0 +1,45 @@
+"""
+Share tensors with PyTorch, and give their memory back at a known line.
+
+[`borrow`](@ref) and [`lend`](@ref) exchange arrays without a copy. [`release!`](@ref),
+[`@scope`](@ref) and [`keep`](@ref) say how long they are held. [`Objective`](@ref) hands a
+torch model's weights and gradient to an optimiser written in Julia.
+"""
+module PyBridge
+
+using Libdl: Libdl
+using LinearAlgebra: LinearAlgebra, Adjoint, BlasFloat, Transpose
+using Serialization: Serialization, AbstractSerializer
+
+include("api.jl")
+include("errors.jl")
+
+include("abi/cpython.jl")
+include("abi/dlpack.jl")
+include("abi/return_queue.jl")
+
+include("ownership/lease.jl")
+include("ownership/loan.jl")
+include("ownership/ledger.jl")
+include("ownership/reachable.jl")
+include("ownership/scope.jl")
+include("ownership/handle.jl")
+include("ownership/aliasing.jl")
+
+include("python/host.jl")
+include("python/object.jl")
+include("python/modules.jl")
+include("python/exceptions.jl")
+
+include("ownership/borrow.jl")
+include("ownership/lend.jl")
+include("objective.jl")
+
+include("python/to_python.jl")
+include("python/from_python.jl")
+include("python/entry.jl")
+
+include("governor/reclaim.jl")
+include("precompile.jl")
+
+end

@@ -1,0 +1,306 @@
+"The DLPack 1.3 C ABI: reading a producer's tensor, and writing one for a consumer."
+module DLPack
+
+using ..CPython: CPython, NULL, PyPtr
+using ..PyBridge: ExchangeError
+
+const MAJOR_VERSION = 1
+const MINOR_VERSION = 3
+const MAX_RANK = 64
+
+const READ_ONLY = UInt64(1)
+const IS_COPIED = UInt64(2)
+
+const CPU = 1
+const HOST_DEVICES = (CPU, 3, 11) # with memory pinned by CUDA and by ROCm
+const DEVICE_NAMES = Dict(2 => "CUDA", 8 => "Metal", 10 => "ROCm", 13 => "CUDA managed")
+
+struct DLDataType
+    code::UInt8
+    bits::UInt8
+    lanes::UInt16
+end
+
+struct DLTensor
+    data::Ptr{Cvoid}
+    device_type::Int32
+    device_id::Int32
+    ndim::Int32
+    dtype::DLDataType
+    shape::Ptr{Int64}
+    strides::Ptr{Int64}
+    byte_offset::UInt64
+end
+
+struct DLManagedTensor
+    tensor::DLTensor
+    context::Ptr{Cvoid}
+    deleter::Ptr{Cvoid}
+end
+
+struct DLManagedTensorVersioned
+    major::UInt32
+    minor::UInt32
+    context::Ptr{Cvoid}
+    deleter::Ptr{Cvoid}
+    flags::UInt64
+    tensor::DLTensor
+end
+
+struct DLPackExchangeAPI
+    major::UInt32
+    minor::UInt32
+    previous::Ptr{Cvoid}
+    allocate::Ptr{Cvoid}
+    from_python::Ptr{Cvoid}
+    to_python::Ptr{Cvoid}
+end
+
+# Element types
+
+const ELTYPES = Dict{DLDataType, DataType}()
+const DTYPES = IdDict{DataType, DLDataType}()
+const FAMILIES = ("int", "uint", "float", "opaque", "bfloat", "complex", "bool")
+
+function register_eltype!(T::DataType, family::String)
+    dtype = DLDataType(findfirst(==(family), FAMILIES) - 1, 8 * sizeof(T), 1)
+    ELTYPES[dtype] = T
+    DTYPES[T] = dtype
+    return nothing
+end
+
+for (family, types) in (
+        "bool" => (Bool,),
+        "int" => (Int8, Int16, Int32, Int64),
+        "uint" => (UInt8, UInt16, UInt32, UInt64),
+        "float" => (Float16, Float32, Float64),
+        "complex" => (ComplexF16, ComplexF32, ComplexF64),
+    )
+    foreach(T -> register_eltype!(T, family), types)
+end
+
+"The name that torch and NumPy give to `dtype`."
+function name(dtype::DLDataType)
+    family = 7 <= dtype.code <= 17 ? "float" : get(FAMILIES, dtype.code + 1, nothing)
+    family === nothing && return "unknown (DLPack type code $(dtype.code))"
+    scalar = family == "bool" && dtype.bits == 8 ? family : string(family, dtype.bits)
+    return dtype.lanes == 1 ? scalar : string(scalar, " x ", dtype.lanes)
+end
+
+function element_type(dtype::DLDataType)
+    return get(ELTYPES, dtype) do
+        cure = name(dtype) == "bfloat16" ? "Run `using BFloat16s`, or convert" : "Convert"
+        throw(ExchangeError(
+            "Julia has no type for $(name(dtype)) elements. " *
+                "$cure the tensor first, for example with `.float()`.",
+        ))
+    end
+end
+
+"""
+Where an array's elements lie. Axes are in Julia's order, and strides count elements.
+
+This is the one place where axes are reversed: see [`layout`](@ref) and [`new_tensor`](@ref).
+"""
+struct Layout
+    eltype::DataType
+    address::UInt # of the first element
+    size::Vector{Int}
+    strides::Vector{Int}
+    writable::Bool
+end
+
+Base.isempty(layout::Layout) = any(iszero, layout.size)
+elsize(layout::Layout) = Int(DTYPES[layout.eltype].bits) ÷ 8
+
+"The offsets, in elements from the first, that `size` and `strides` can reach."
+function extent(size, strides)
+    any(iszero, size) && return 0:-1
+    low = high = 0
+    for (n, stride) in zip(size, strides)
+        reach = Base.checked_mul(n - 1, stride)
+        low = Base.checked_add(low, min(reach, 0))
+        high = Base.checked_add(high, max(reach, 0))
+    end
+    return low:high
+end
+
+"The addresses of the bytes that `layout` spans."
+function span(layout::Layout)
+    offsets = extent(layout.size, layout.strides)
+    bytes = elsize(layout)
+    start = layout.address + Base.checked_mul(first(offsets), bytes) % UInt
+    nbytes = Base.checked_mul(Base.checked_length(offsets), bytes)
+    return range(start; length = nbytes)
+end
+
+"Whether the elements lie as those of an `Array` do."
+function ispacked(layout::Layout)
+    isempty(layout) && return true
+    expected = 1
+    for (n, stride) in zip(layout.size, layout.strides)
+        n == 1 || stride == expected || return false
+        expected *= n
+    end
+    return true
+end
+
+# Consuming
+
+"A tensor taken from a producer, who is owed exactly one call of [`delete`](@ref)."
+struct Export
+    managed::Ptr{Cvoid}
+    versioned::Bool
+end
+
+const NO_EXPORT = Export(C_NULL, true)
+
+function delete(taken::Export)
+    taken.managed == C_NULL && return nothing
+    # Every major version keeps the deleter in this place, so nothing else may be read.
+    offset = taken.versioned ?
+        fieldoffset(DLManagedTensorVersioned, 4) :
+        fieldoffset(DLManagedTensor, 3)
+    deleter = unsafe_load(Ptr{Ptr{Cvoid}}(taken.managed + offset))
+    deleter == C_NULL || ccall(deleter, Cvoid, (Ptr{Cvoid},), taken.managed)
+    return nothing
+end
+
+"Take the tensor out of a `__dlpack__` capsule, and mark the capsule as used."
+function take_capsule(capsule::PyPtr)
+    for (fresh, used, versioned) in (
+            ("dltensor_versioned", :used_dltensor_versioned, true),
+            ("dltensor", :used_dltensor, false),
+        )
+        CPython.PyCapsule_IsValid(capsule, fresh) == 1 || continue
+        managed = CPython.PyCapsule_GetPointer(capsule, fresh)
+        CPython.PyCapsule_SetName(capsule, CPython.static_name(used))
+        return Export(managed, versioned)
+    end
+    throw(ExchangeError(
+        "`__dlpack__` did not give an unused DLPack capsule. " *
+            "A capsule can be consumed once: ask the tensor for a new one.",
+    ))
+end
+
+"The table in a `__dlpack_c_exchange_api__` capsule, or `nothing` if it is not one we know."
+function exchange_api(capsule::PyPtr)
+    CPython.PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 1 || return nothing
+    table = CPython.PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+    unsafe_load(Ptr{UInt32}(table)) == MAJOR_VERSION || return nothing
+    return unsafe_load(Ptr{DLPackExchangeAPI}(table))
+end
+
+"Export `tensor`. Gives `NO_EXPORT`, with a Python error set, on failure."
+function take_tensor(api::DLPackExchangeAPI, tensor::PyPtr)
+    managed = Ref(C_NULL)
+    status = ccall(api.from_python, Cint, (PyPtr, Ref{Ptr{Cvoid}}), tensor, managed)
+    return status == 0 ? Export(managed[], true) : NO_EXPORT
+end
+
+function malformed(what::String)
+    throw(ExchangeError(
+        "the producer's DLPack tensor has $what. " *
+            "Make a fresh copy of it in Python, and borrow that.",
+    ))
+end
+
+function header(taken::Export)
+    taken.versioned ||
+        return unsafe_load(Ptr{DLManagedTensor}(taken.managed)).tensor, UInt64(0)
+    major = unsafe_load(Ptr{UInt32}(taken.managed))
+    major == MAJOR_VERSION ||
+        malformed("major version $major, and only version $MAJOR_VERSION is known")
+    managed = unsafe_load(Ptr{DLManagedTensorVersioned}(taken.managed))
+    return managed.tensor, managed.flags
+end
+
+function check_device(tensor::DLTensor)
+    tensor.device_type in HOST_DEVICES && return nothing
+    device = get(DEVICE_NAMES, tensor.device_type, "DLPack type $(tensor.device_type)")
+    throw(ExchangeError(
+        "the tensor is on a device ($device), and only host memory can be borrowed. " *
+            "Copy it to the host first.",
+    ))
+end
+
+"Check a producer's tensor and say where its elements lie."
+function layout(taken::Export; writable::Bool = true)
+    tensor, flags = header(taken)
+    check_device(tensor)
+    T = element_type(tensor.dtype)
+    rank = Int(tensor.ndim)
+    0 <= rank <= MAX_RANK || malformed("rank $rank, outside 0 to $MAX_RANK")
+    rank > 0 && tensor.shape == C_NULL && malformed("no shape")
+    size = [Int(unsafe_load(tensor.shape, axis)) for axis in rank:-1:1]
+    any(<(0), size) && malformed("a negative length in its shape")
+    strides = similar(size)
+    # A write to the producer's own copy would be lost.
+    writable &= flags & (READ_ONLY | IS_COPIED) == 0
+    found = Layout(T, UInt(tensor.data) + tensor.byte_offset, size, strides, writable)
+    try
+        count = 1
+        for i in 1:rank
+            strides[i] = tensor.strides == C_NULL ?
+                count :
+                unsafe_load(tensor.strides, rank + 1 - i)
+            count = Base.checked_mul(count, max(size[i], 1))
+        end
+        span(found)
+    catch err
+        err isa OverflowError || rethrow()
+        malformed("a shape or strides that overflow")
+    end
+    isempty(found) && return found
+    tensor.data == C_NULL && malformed("null data")
+    found.address % Base.datatype_alignment(T) == 0 || malformed("misaligned data")
+    return found
+end
+
+# Producing
+
+"One `malloc`ed block that describes `layout`, for a consumer who calls `deleter` on it."
+function new_tensor(layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
+    rank = length(layout.size)
+    block = Libc.malloc(sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(Int64))
+    block == C_NULL && throw(OutOfMemoryError())
+    shape = Ptr{Int64}(block + sizeof(DLManagedTensorVersioned))
+    strides = shape + rank * sizeof(Int64)
+    for i in 1:rank
+        unsafe_store!(shape, layout.size[i], rank + 1 - i)
+        unsafe_store!(strides, layout.strides[i], rank + 1 - i)
+    end
+    data = Ptr{Cvoid}(layout.address)
+    tensor = DLTensor(data, CPU, 0, rank, DTYPES[layout.eltype], shape, strides, 0)
+    flags = layout.writable ? UInt64(0) : READ_ONLY
+    unsafe_store!(
+        Ptr{DLManagedTensorVersioned}(block),
+        DLManagedTensorVersioned(
+            MAJOR_VERSION,
+            MINOR_VERSION,
+            context,
+            deleter,
+            flags,
+            tensor,
+        ),
+    )
+    return block
+end
+
+"Import `block`. Gives `NULL`, with a Python error set and the deleter not called, on failure."
+function give_tensor(api::DLPackExchangeAPI, block::Ptr{Cvoid})
+    tensor = Ref(NULL)
+    status = ccall(api.to_python, Cint, (Ptr{Cvoid}, Ref{PyPtr}), block, tensor)
+    return status == 0 ? tensor[] : NULL
+end
+
+"A capsule with no destructor: whoever makes it checks [`isunused`](@ref) afterwards."
+function new_capsule(block::Ptr{Cvoid})
+    return CPython.PyCapsule_New(block, CPython.static_name(:dltensor_versioned), C_NULL)
+end
+
+isunused(capsule::PyPtr) = CPython.PyCapsule_IsValid(capsule, "dltensor_versioned") == 1
+
+end
+
+using .DLPack: Layout

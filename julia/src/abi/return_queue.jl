@@ -1,0 +1,77 @@
+"""
+The queue on which Python gives back what Julia lent.
+
+A consumer may call a deleter on any thread, without the GIL, during a collection, in a forked
+child or at shutdown. A `@cfunction` enters Julia's runtime and crashes in several of those
+places. So the deleter is a few instructions of LLVM IR that push the block onto a lock-free
+list, and the owner thread takes the list later.
+
+A block's second word (DLPack's `manager_ctx`) holds the address of the list's head while the
+block is out, and the next block once it is back.
+"""
+module ReturnQueue
+
+const HEAD = Ref(Ptr{UInt}(0))
+const DELETER = Ref(C_NULL)
+
+const DELETER_IR = """
+define internal void @pybridge_return_block(i64* %block) {
+start:
+  %link = getelementptr i64, i64* %block, i64 1
+  %head_address = load i64, i64* %link, align 8
+  %head = inttoptr i64 %head_address to i64*
+  %self = ptrtoint i64* %block to i64
+  br label %attempt
+attempt:
+  %first = load atomic i64, i64* %head monotonic, align 8
+  store i64 %first, i64* %link, align 8
+  %outcome = cmpxchg i64* %head, i64 %first, i64 %self release monotonic
+  %pushed = extractvalue { i64, i1 } %outcome, 1
+  br i1 %pushed, label %done, label %attempt
+done:
+  ret void
+}
+
+define i64 @pybridge_deleter_address() {
+  %address = ptrtoint void (i64*)* @pybridge_return_block to i64
+  ret i64 %address
+}
+"""
+
+@noinline function deleter_address()
+    return Base.llvmcall((DELETER_IR, "pybridge_deleter_address"), UInt64, Tuple{})
+end
+
+function __init__()
+    HEAD[] = Libc.calloc(1, sizeof(UInt)) # never freed: deleters outlive Julia
+    DELETER[] = Ptr{Cvoid}(deleter_address())
+    return nothing
+end
+
+"The C function that returns a block."
+deleter() = DELETER[]
+
+"What a block's second word must hold when it goes out."
+context() = Ptr{Cvoid}(HEAD[])
+
+"A block with no payload, for lending something that is not a tensor."
+function new_block()
+    block = Libc.malloc(2 * sizeof(UInt))
+    block == C_NULL && throw(OutOfMemoryError())
+    unsafe_store!(Ptr{Ptr{Cvoid}}(block), context(), 2)
+    return block
+end
+
+"Call `f(block)` for each block that has come back. `f` may free it."
+function drain(f)
+    unsafe_load(HEAD[], :monotonic) == 0 && return nothing
+    block = Ptr{Cvoid}(unsafe_swap!(HEAD[], UInt(0), :acquire_release))
+    while block != C_NULL
+        next = unsafe_load(Ptr{Ptr{Cvoid}}(block), 2)
+        f(block)
+        block = next
+    end
+    return nothing
+end
+
+end

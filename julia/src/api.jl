@@ -1,0 +1,21 @@
+# The whole public API. Every other name is private and may change.
+
+export borrow, lend, release!, scope, @scope, keep, Objective
+
+const QUALIFIED_API = (
+    :TensorHandle,
+    :StridedHandle,
+    :Object,
+    :pyimport,
+    :sync!,
+    :stats,
+    :reclaim,
+    :ExchangeError,
+    :PythonError,
+    :ReadOnlyError,
+    :ReleasedError,
+    :SetupError,
+    :ThreadError,
+)
+
+VERSION >= v"1.11" && eval(Expr(:public, QUALIFIED_API...))

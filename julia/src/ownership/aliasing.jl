@@ -1,0 +1,41 @@
+# Base decides that two arrays alias when one of their `dataids` is equal, which is enough for
+# `Array`s. Borrows may overlap without starting at the same address, so a handle's id is the
+# range that it spans, and ids that overlap are equal. Views and other wrappers pass the id on.
+
+struct Span
+    start::UInt
+    stop::UInt # exclusive
+end
+
+function Span(array::Array)
+    start = UInt(pointer(array))
+    return Span(start, start + length(array) * Base.elsize(array))
+end
+
+Base.:(==)(a::Span, b::Span) = a.start < b.stop && b.start < a.stop
+Base.:(==)(span::Span, address::UInt) = span.start <= address < span.stop
+Base.:(==)(address::UInt, span::Span) = span == address
+
+Base.dataids(h::TensorHandle) = (Span(h.data),)
+Base.dataids(h::StridedHandle) = (Span(h.data),)
+
+# An `Array`'s id is only its start, which misses a slice of it that was lent and borrowed back.
+const ViewOf{P} = SubArray{<:Any, <:Any, <:P}
+
+for H in (Handle, ViewOf{Handle}), A in (Array, ViewOf{Array})
+    @eval begin
+        Base.mightalias(h::$H, array::$A) = Span(parent(h).data) == Span(parent(array))
+        Base.mightalias(array::$A, h::$H) = Base.mightalias(h, array)
+    end
+end
+
+# In an expanded tensor many indices name one element, which `h .+= 1` would change many times.
+function Broadcast.materialize!(h::StridedHandle, source::Broadcast.Broadcasted)
+    if !isempty(h) && any(map((n, stride) -> n > 1 && stride == 0, h.size, h.strides))
+        throw(ReadOnlyError(
+            "cannot broadcast into an expanded tensor, whose elements share memory. " *
+                "Borrow `t.clone()` or the tensor that it was expanded from.",
+        ))
+    end
+    return invoke(Broadcast.materialize!, Tuple{Any, typeof(source)}, h, source)
+end

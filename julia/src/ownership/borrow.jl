@@ -1,0 +1,73 @@
+"""
+    borrow(x) -> TensorHandle or StridedHandle
+
+View a torch tensor, a NumPy array or any other DLPack producer, without a copy. The axes are
+reversed: torch's `t[i, j]` is `h[j+1, i+1]`. The handle holds the memory but no autograd graph,
+until [`release!`](@ref), the end of its scope, or collection. A handle is returned as it is.
+
+As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do not move it with
+`share_memory_()`, or by sending it to a worker process, while a handle is live.
+"""
+function borrow(@nospecialize(x))
+    enter_python()
+    reference = new_reference(x)
+    reference == NULL && throw(ExchangeError(not_a_tensor(x)))
+    return consume(ptr -> borrow_from(ptr, current_scope()), reference)
+end
+
+borrow(h::Handle) = (check_live(h.lease); h)
+
+function not_a_tensor(@nospecialize(x))
+    x === nothing && return as_string(helper(:exchange, :NONE_IS_NO_TENSOR))
+    return "cannot borrow a Julia $(typeof(x)): `borrow` takes a Python tensor or array. " *
+        "To pass a Julia array the other way, use `lend`."
+end
+
+function borrow_from(producer::PyPtr, scope::Scope)
+    return consume(call(helper(:exchange, :offer), (producer,))) do offer
+        source, storage = item(offer, 1), item(offer, 2)
+        taken = take_export(source)
+        layout = try
+            checked_layout(taken, offer)
+        catch
+            DLPack.delete(taken)
+            rethrow()
+        end
+        held = storage == py.None ? NULL : incref(storage)
+        new_handle(Lease(scope, taken, held, length(DLPack.span(layout))), layout)
+    end
+end
+
+function take_export(source::PyPtr)
+    CPython.type_of(source) == py.capsule && return DLPack.take_capsule(source)
+    api = torch_exchange_api()
+    if api === nothing
+        return consume(DLPack.take_capsule, call(helper(:exchange, :capsule_of), (source,)))
+    end
+    taken = DLPack.take_tensor(api, source)
+    return taken === DLPack.NO_EXPORT ? throw_python_error() : taken
+end
+
+function checked_layout(taken::DLPack.Export, offer::PyPtr)
+    layout = DLPack.layout(taken; writable = item(offer, 3) == py.True)
+    item(offer, 2) == py.None && return layout
+    start, nbytes = as_int(item(offer, 4)), as_int(item(offer, 5))
+    if !isempty(layout) &&
+            !issubset(DLPack.span(layout), range(start % UInt; length = nbytes))
+        DLPack.malformed(
+            "elements outside its storage, as after a failed or a shrinking resize",
+        )
+    end
+    return layout
+end
+
+const TORCH_API = Ref{Union{Missing, Nothing, DLPack.DLPackExchangeAPI}}(missing)
+
+"torch's C exchange API, or `nothing` for a torch without one. Imports torch."
+function torch_exchange_api()
+    known = TORCH_API[]
+    known === missing || return known
+    api = consume(DLPack.exchange_api, call(helper(:exchange, :torch_exchange_api), ()))
+    TORCH_API[] = api
+    return api
+end

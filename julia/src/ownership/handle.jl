@@ -1,0 +1,192 @@
+# Both handles wrap an `Array` over the borrowed memory and check their lease at each access.
+# LLVM hoists that check out of loops; with a raw pointer in place of the `Array` it cannot.
+
+"""
+    PyBridge.TensorHandle{T,N} <: DenseArray{T,N}
+
+A packed, writable tensor, from [`borrow`](@ref). `Array(h)` copies it.
+"""
+struct TensorHandle{T, N} <: DenseArray{T, N}
+    data::Array{T, N}
+    lease::Lease
+end
+
+"""
+    PyBridge.StridedHandle{T,N} <: AbstractArray{T,N}
+
+A tensor from [`borrow`](@ref) that is not packed, or not writable. `Array(h)` copies it.
+
+Read-only data comes as this type even when it is packed: BLAS and much of Base write through
+the pointer of any `DenseArray`, where no check could stop them.
+"""
+struct StridedHandle{T, N} <: AbstractArray{T, N}
+    data::Vector{T} # from the lowest address to the highest
+    lease::Lease
+    origin::Int # the index in `data` of the first element
+    size::Dims{N}
+    strides::Dims{N}
+    writable::Bool
+end
+
+const Handle{T, N} = Union{TensorHandle{T, N}, StridedHandle{T, N}}
+
+"The object that every alias of `array` keeps alive."
+buffer(array::Array) = @static VERSION >= v"1.11" ? array.ref.mem : array
+
+function wrap_memory(lease::Lease, address::UInt, ::Type{T}, size::Dims) where {T}
+    data = if any(iszero, size)
+        # Empty arrays share one immortal buffer, on which a finalizer would never run.
+        reshape(resize!(Vector{T}(undef, 1), 0), size)
+    else
+        unsafe_wrap(Array, Ptr{T}(address), size)
+    end
+    # On anything but the buffer, this would fire under a reshape or in mid-broadcast.
+    finalizer(Abandon(lease), buffer(data))
+    return data
+end
+
+new_handle(lease::Lease, layout::Layout) = new_handle(
+    lease,
+    layout,
+    layout.eltype,
+    Val(length(layout.size)),
+)
+
+function new_handle(lease::Lease, layout::Layout, ::Type{T}, ::Val{N}) where {T, N}
+    size = ntuple(i -> layout.size[i], Val(N))
+    if layout.writable && DLPack.ispacked(layout)
+        return TensorHandle(wrap_memory(lease, layout.address, T, size), lease)
+    end
+    strides = ntuple(i -> layout.strides[i], Val(N))
+    offsets = DLPack.extent(size, strides)
+    data = wrap_memory(lease, first(DLPack.span(layout)), T, (length(offsets),))
+    return StridedHandle(data, lease, 1 - first(offsets), size, strides, layout.writable)
+end
+
+@inline live_data(h::Handle) = (check_live(h.lease); h.data)
+
+release!(h::Handle) = end_lease!(h.lease)
+
+Base.elsize(::Type{<:TensorHandle{T}}) where {T} = sizeof(T)
+Base.elsize(::Type{<:StridedHandle{T}}) where {T} = sizeof(T)
+
+# TensorHandle
+
+Base.size(h::TensorHandle) = size(h.data)
+Base.length(h::TensorHandle) = length(h.data)
+Base.IndexStyle(::Type{<:TensorHandle}) = IndexLinear()
+
+@inline function Base.getindex(h::TensorHandle, i::Int)
+    @boundscheck checkbounds(h, i)
+    return @inbounds live_data(h)[i]
+end
+
+@inline function Base.setindex!(h::TensorHandle, value, i::Int)
+    @boundscheck checkbounds(h, i)
+    @inbounds live_data(h)[i] = value
+    return h
+end
+
+Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(live_data(h))
+Base.reshape(h::TensorHandle, size::Dims) = TensorHandle(
+    reshape(live_data(h), size),
+    h.lease,
+)
+Base.copy(h::TensorHandle) = copy(live_data(h))
+
+# StridedHandle
+
+Base.size(h::StridedHandle) = h.size
+Base.strides(h::StridedHandle) = h.strides
+
+@inline function data_index(h::StridedHandle{T, N}, index::Dims{N}) where {T, N}
+    return +(h.origin, map((i, stride) -> (i - 1) * stride, index, h.strides)...)
+end
+
+@inline writable_data(h::StridedHandle) = (
+    check_live(h.lease);
+    h.writable ? h.data : throw_read_only()
+)
+
+@noinline function throw_read_only()
+    throw(ReadOnlyError(
+        "this handle is read-only, because its memory is write-protected or is a " *
+            "resolved copy of a lazy tensor. Use a copy instead: `Array(h)`.",
+    ))
+end
+
+@inline function Base.getindex(h::StridedHandle{T, N}, index::Vararg{Int, N}) where {T, N}
+    @boundscheck checkbounds(h, index...)
+    return @inbounds live_data(h)[data_index(h, index)]
+end
+
+@inline function Base.setindex!(
+    h::StridedHandle{T, N},
+    value,
+    index::Vararg{Int, N},
+) where {T, N}
+    @boundscheck checkbounds(h, index...)
+    @inbounds writable_data(h)[data_index(h, index)] = value
+    return h
+end
+
+function Base.unsafe_convert(::Type{Ptr{T}}, h::StridedHandle{T}) where {T}
+    return pointer(writable_data(h), h.origin)
+end
+
+# Packing costs O(n²), and lets BLAS do the O(n³).
+Base.:*(A::StridedHandle{T, 2}, B::StridedHandle{T, 2}) where {T <: BlasFloat} = Array(A) *
+    Array(B)
+Base.:*(A::StridedHandle{T, 2}, B::DenseMatrix{T}) where {T <: BlasFloat} = Array(A) * B
+Base.:*(A::DenseMatrix{T}, B::StridedHandle{T, 2}) where {T <: BlasFloat} = A * Array(B)
+
+# Copies. Their memory is Julia's, and their type is the original's, as a field may require.
+
+owning(::Type{TensorHandle{T, N}}, data::Array{T, N}) where {T, N} = TensorHandle(
+    data,
+    Lease(),
+)
+
+function owning(::Type{StridedHandle{T, N}}, data::Array{T, N}) where {T, N}
+    return StridedHandle(vec(data), Lease(), 1, size(data), strides(data), true)
+end
+
+Base.unaliascopy(h::Handle) = owning(typeof(h), Array(h))
+
+function Base.deepcopy_internal(h::Handle, copies::IdDict)
+    return get!(() -> owning(typeof(h), Array(h)), copies, h)::typeof(h)
+end
+
+# What is written is the handle's type and then an `Array`. Stored files depend on that.
+function Serialization.serialize(s::AbstractSerializer, h::Handle)
+    data = Array(h)
+    Serialization.serialize_type(s, typeof(h))
+    return Serialization.serialize(s, data)
+end
+
+for H in (:TensorHandle, :StridedHandle)
+    @eval function Serialization.deserialize(
+        s::AbstractSerializer,
+        ::Type{$H{T, N}},
+    ) where {T, N}
+        return owning($H{T, N}, Serialization.deserialize(s))
+    end
+end
+
+# Display
+
+function Base.showarg(io::IO, h::Handle, toplevel::Bool)
+    print(io, toplevel ? "" : "::", typeof(h))
+    toplevel && !h.lease.live && print(io, " (released)")
+    return nothing
+end
+
+function Base.show(io::IO, h::Handle)
+    h.lease.live || return summary(io, h)
+    return invoke(show, Tuple{IO, AbstractArray}, io, h)
+end
+
+function Base.show(io::IO, mime::MIME"text/plain", h::Handle)
+    h.lease.live || return summary(io, h)
+    return invoke(show, Tuple{IO, MIME"text/plain", AbstractArray}, io, mime, h)
+end

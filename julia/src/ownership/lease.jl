@@ -1,0 +1,135 @@
+# A lease is Julia's hold on something that Python owns. Only the owner thread gives one back;
+# finalizers and other threads put it on a list for that thread.
+
+"The leases that end together. It is parametrised only to let `Lease` refer to it."
+mutable struct LeaseSet{L}
+    const leases::Vector{L}
+    const parent::Union{Nothing, LeaseSet{L}}
+    open::Bool
+    result::Any # what leaves the scope with its leases intact
+end
+
+mutable struct Lease
+    live::Bool # whether Julia may use it; read at every element access
+    holds::Int # one until it is settled, and one for each loan of its memory
+    const tensor::DLPack.Export
+    const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
+    const nbytes::Int
+    scope::Union{Nothing, LeaseSet{Lease}} # `nothing` once settled
+    slot::Int                              # its place in `scope.leases`
+    @atomic deferred::Bool
+    next_deferred::Union{Nothing, Lease}
+end
+
+const Scope = LeaseSet{Lease}
+
+Scope(parent::Union{Nothing, Scope}) = Scope(Lease[], parent, true, nothing)
+
+"Holds the leases that last until `release!` or collection."
+const UNSCOPED = Scope(nothing)
+
+"A lease on nothing, for a handle whose memory is Julia's own."
+Lease() = Lease(true, 1, DLPack.NO_EXPORT, NULL, 0, nothing, 0, false, nothing)
+
+"Take over `tensor` and the reference `object`, either of which may be absent."
+function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, nbytes::Int)
+    lease = Lease(true, 1, tensor, object, nbytes, nothing, 0, false, nothing)
+    join!(scope, lease)
+    record!(lease, +1)
+    return lease
+end
+
+function join!(scope::Scope, lease::Lease)
+    push!(scope.leases, lease)
+    lease.scope = scope
+    lease.slot = length(scope.leases)
+    return nothing
+end
+
+function leave!(scope::Scope, lease::Lease)
+    moved = pop!(scope.leases)
+    if moved !== lease
+        scope.leases[lease.slot] = moved
+        moved.slot = lease.slot
+    end
+    lease.scope = nothing
+    return nothing
+end
+
+function move!(lease::Lease, target::Scope)
+    scope = lease.scope
+    scope === nothing && return nothing
+    leave!(scope, lease)
+    join!(target, lease)
+    return nothing
+end
+
+@inline check_live(lease::Lease) = lease.live ? nothing : throw_released()
+
+@noinline function throw_released()
+    throw(ReleasedError(
+        "this handle or Object was released, by `release!`, by the end of its scope, or " *
+            "when the call from Python that received it returned. To hold it for longer, " *
+            "call `keep(x)` before then, or take a copy with `Array(x)`.",
+    ))
+end
+
+"End Julia's use of `lease`, from any thread."
+function end_lease!(lease::Lease)
+    lease.live = false
+    return on_owner_thread() ? settle!(lease) : defer!(lease)
+end
+
+function settle!(lease::Lease)
+    scope = lease.scope
+    scope === nothing && return nothing
+    leave!(scope, lease)
+    return drop_hold!(lease)
+end
+
+function drop_hold!(lease::Lease)
+    (lease.holds -= 1) == 0 || return nothing
+    record!(lease, -1)
+    DLPack.delete(lease.tensor)
+    CPython.Py_DecRef(lease.object)
+    return nothing
+end
+
+mutable struct DeferredLeases
+    @atomic first::Union{Nothing, Lease}
+end
+
+const DEFERRED = DeferredLeases(nothing)
+
+function defer!(lease::Lease)
+    (@atomicswap lease.deferred = true) && return nothing
+    while true
+        first = @atomic DEFERRED.first
+        lease.next_deferred = first
+        (@atomicreplace DEFERRED.first first => lease).success && return nothing
+    end
+end
+
+function settle_deferred!()
+    (@atomic :monotonic DEFERRED.first) === nothing && return nothing
+    lease = @atomicswap DEFERRED.first = nothing
+    while lease !== nothing
+        next = lease.next_deferred
+        lease.next_deferred = nothing
+        settle!(lease)
+        lease = next
+    end
+    return nothing
+end
+
+"The finalizer of whatever a lease backs. It takes no lock and does not enter Python."
+struct Abandon
+    lease::Lease
+end
+
+function (abandon::Abandon)(@nospecialize(_))
+    lease = abandon.lease
+    lease.live || return nothing
+    lease.live = false
+    return defer!(lease)
+end

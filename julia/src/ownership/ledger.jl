@@ -1,0 +1,50 @@
+Base.@kwdef mutable struct Ledger
+    borrowed::Int = 0
+    borrowed_bytes::Int = 0
+    lent::Int = 0
+    lent_bytes::Int = 0
+    minor_collections::Int = 0
+    full_collections::Int = 0
+end
+
+const LEDGER = Ledger()
+
+function record!(lease::Lease, change::Int)
+    lease.tensor === DLPack.NO_EXPORT && return nothing
+    LEDGER.borrowed += change
+    LEDGER.borrowed_bytes += change * lease.nbytes
+    return nothing
+end
+
+function record!(loan::Loan, change::Int)
+    loan.nbytes === nothing && return nothing
+    LEDGER.lent += change
+    LEDGER.lent_bytes += change * loan.nbytes
+    return nothing
+end
+
+"Finish the releases that finalizers, deleters and other threads have queued."
+function drain!()
+    settle_deferred!()
+    ReturnQueue.drain(close_loan!)
+    return nothing
+end
+
+"""
+    PyBridge.stats() -> NamedTuple
+
+The ledger: how many tensors Julia holds (`borrowed`, `borrowed_bytes`), how many of its arrays
+Python holds (`lent`, `lent_bytes`), and how many Julia collections the bridge has asked for
+(`minor_collections`, `full_collections`). It does not start Python.
+"""
+function stats()
+    on_owner_thread() && drain!()
+    return (;
+        LEDGER.borrowed,
+        LEDGER.borrowed_bytes,
+        LEDGER.lent,
+        LEDGER.lent_bytes,
+        LEDGER.minor_collections,
+        LEDGER.full_collections,
+    )
+end

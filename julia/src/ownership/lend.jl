@@ -1,0 +1,135 @@
+"""
+    lend(A; to = :torch, copy = false) -> PyBridge.Object
+
+A torch tensor, or with `to = :numpy` a NumPy array, on the memory of `A`, with the axes reversed.
+`A` stays alive until Python's last alias of it dies, whatever becomes of the returned `Object`.
+
+An array whose memory cannot be shared, such as a range, a `BitArray` or a reversed view, is
+refused. `copy = true` lends a copy instead.
+"""
+function lend(@nospecialize(A::AbstractArray); to::Symbol = :torch, copy::Bool = false)
+    to in (:torch, :numpy) ||
+        throw(ArgumentError("`to` must be :torch or :numpy, not :$to"))
+    enter_python()
+    if !is_tensor_eltype(eltype(A))
+        throw(ExchangeError(
+            "cannot lend an array of $(eltype(A)): a tensor holds Bools, machine integers, " *
+                "floats or complex floats. Convert it first, for example with `Float32.(A)`.",
+        ))
+    end
+    return Object(new_tensor(copy ? Array(A) : A, to, false))
+end
+
+function lend(@nospecialize(x); kwargs...)
+    throw(ExchangeError(
+        "cannot lend a $(typeof(x)): `lend` takes a Julia array. " *
+            "For a rank-0 tensor, use `lend(fill(x))`.",
+    ))
+end
+
+is_tensor_eltype(@nospecialize(T)) = haskey(DLPack.DTYPES, T)
+
+"The `Array` or handle whose memory holds `A` at fixed strides, or `nothing`."
+memory_root(@nospecialize(A)) = nothing
+memory_root(A::Union{Buffer, Handle}) = A
+memory_root(
+    A::Union{Transpose{<:Number}, Adjoint{<:Real}, PermutedDimsArray},
+) = memory_root(parent(A))
+
+function memory_root(A::SubArray)
+    regular = all(index -> index isa Union{Integer, AbstractRange{<:Integer}}, A.indices)
+    return regular ? memory_root(parent(A)) : nothing
+end
+
+function memory_root(A::Union{Base.ReshapedArray, Base.ReinterpretArray})
+    root = memory_root(parent(A))
+    root === nothing && return nothing
+    try
+        strides(A)
+    catch err
+        err isa ArgumentError || rethrow() # how Base says that there are none
+        return nothing
+    end
+    return root
+end
+
+first_address(A::AbstractArray) = UInt(pointer(A))
+first_address(h::StridedHandle) = UInt(pointer(live_data(h), h.origin))
+
+"The layout in which `to` can share `A`, or else a phrase that says why it cannot."
+function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
+    root === nothing && return "has no strided memory to share"
+    root isa Handle && check_live(root.lease)
+    writable = !(root isa StridedHandle) || root.writable
+    # torch ignores the read-only flag, and only a whole read-only handle gives its address.
+    writable || to === :numpy && A === root || return "is read-only"
+    lengths = collect(Int, size(A))
+    steps = Int[n > 1 && !isempty(A) ? s : abs(s) for (n, s) in zip(lengths, strides(A))]
+    any(<(0), steps) && return "has negative strides" # on which torch aborts the process
+    address = first_address(A)
+    address % Base.datatype_alignment(T) == 0 || return "is not aligned"
+    return Layout(T, address, lengths, steps, writable)
+end
+
+"""
+What keeps the memory of `root` where it is. From Julia 1.11 a `push!` moves a vector to a new
+buffer and leaves this one alone. Before that, a reshape makes resizing throw.
+"""
+anchor(root::Handle) = root.data
+anchor(root::Buffer) = root
+anchor(root::Vector) = VERSION >= v"1.11" ? buffer(root) : reshape(root, length(root), 1)
+
+"A new reference to a tensor on the memory of `A`, or, if `copying`, on a copy where need be."
+function new_tensor(@nospecialize(A::AbstractArray), to::Symbol, copying::Bool)
+    root = memory_root(A)
+    layout = shareable_layout(A, root, to)::Union{Layout, String}
+    if layout isa String
+        copying && return new_tensor(Array(A), to, false)
+        throw(ExchangeError(
+            "cannot lend this $(summary(A)) to $to, because it $layout. " *
+                "Lend a copy with `lend(A; copy = true)`; writes to that will not reach `A`.",
+        ))
+    end
+    lease = root isa Handle && root.lease.scope !== nothing ? root.lease::Lease : nothing
+    return GC.@preserve root begin
+        view = to === :torch && lease !== nothing ? view_of_storage(lease, layout) : NULL
+        view == NULL ? hand_over(layout, anchor(root), lease, to) : view
+    end
+end
+
+# Memory that came from torch goes back as a view of torch's own storage. That needs no loan, so
+# Python frees it without Julia's help.
+function view_of_storage(lease::Lease, layout::Layout)
+    (lease.object == NULL || isempty(layout)) && return NULL
+    dtype = DLPack.name(DLPack.DTYPES[layout.eltype])
+    shape, steps = Tuple(reverse(layout.size)), Tuple(reverse(layout.strides))
+    view = call(
+        helper(:exchange, :view_of),
+        (lease.object, layout.address, dtype, shape, steps),
+    )
+    view == py.None || return view
+    CPython.Py_DecRef(view)
+    return NULL
+end
+
+function hand_over(layout::Layout, @nospecialize(anchor), lease, to::Symbol)
+    api = to === :torch ? torch_exchange_api() : nothing
+    block = DLPack.new_tensor(layout, ReturnQueue.context(), ReturnQueue.deleter())
+    open_loan!(block, Loan(anchor, lease, length(DLPack.span(layout))))
+    if api !== nothing
+        tensor = DLPack.give_tensor(api, block)
+        tensor == NULL || return tensor
+        try
+            throw_python_error()
+        finally
+            close_loan!(block)
+        end
+    end
+    return consume(DLPack.new_capsule(block)) do capsule
+        try
+            call(helper(:exchange, :import_capsule), (capsule, String(to)))
+        finally
+            DLPack.isunused(capsule) && (DLPack.take_capsule(capsule); close_loan!(block))
+        end
+    end
+end

@@ -1,0 +1,51 @@
+# Finding the leases that a value holds, for `keep`, `release!` and a scope's result.
+
+const Buffer = @static VERSION >= v"1.11" ? Union{Array, Memory} : Array
+
+"Values that hold no lease, or from which the whole program could be reached."
+const Unwalked = Union{
+    Number,
+    String,
+    Symbol,
+    Module,
+    Type,
+    Task,
+    Method,
+    Core.MethodInstance,
+    Core.CodeInstance,
+    Core.TypeName,
+    Scope,
+}
+
+"The leases in `root`: in its elements and fields, so in views, dicts and closures too."
+function reachable_leases(@nospecialize(root))
+    found = Lease[]
+    (isbits(root) || root isa Unwalked) && return found
+    seen = Base.IdSet{Any}()
+    pending = Any[root]
+    while !isempty(pending)
+        value = pop!(pending)
+        (isbits(value) || value isa Unwalked) && continue
+        if ismutable(value)
+            value in seen && continue
+            push!(seen, value)
+        end
+        if value isa Lease
+            push!(found, value)
+        elseif value isa Buffer
+            isbitstype(eltype(value)) || push_elements!(pending, value)
+        else
+            for i in 1:nfields(value)
+                isdefined(value, i) && push!(pending, getfield(value, i))
+            end
+        end
+    end
+    return found
+end
+
+function push_elements!(pending::Vector{Any}, buffer::Buffer)
+    for i in eachindex(buffer)
+        isassigned(buffer, i) && push!(pending, buffer[i])
+    end
+    return nothing
+end

@@ -1,0 +1,157 @@
+# Each task has its own chain of scopes. A closed scope stays in the chain and is skipped, so
+# that Python's generators may leave their `with` blocks in any order.
+
+const SCOPE_KEY = :PyBridge_scope
+
+function nearest_open(scope::Scope)
+    while !scope.open
+        scope = scope.parent::Scope
+    end
+    return scope
+end
+
+current_scope() = nearest_open(get(task_local_storage(), SCOPE_KEY, UNSCOPED)::Scope)
+
+function outermost_scope()
+    scope = outermost = current_scope()
+    while scope !== UNSCOPED
+        scope.open && (outermost = scope)
+        scope = scope.parent::Scope
+    end
+    return outermost
+end
+
+function open_scope()
+    scope = Scope(current_scope())
+    task_local_storage(SCOPE_KEY, scope)
+    return scope
+end
+
+"Name `value` as what leaves `scope`, and return it."
+leaving(scope::Scope, value) = (scope.result = value; value)
+
+"Release what `scope` holds, but for its result, which passes `into` another."
+function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scope))
+    scope.open = false
+    result, scope.result = scope.result, nothing
+    isempty(scope.leases) && return nothing
+    if result !== nothing
+        for lease in reachable_leases(result)
+            lease.scope === scope && move!(lease, into)
+        end
+    end
+    if on_owner_thread()
+        # A release runs Python code, which may release other members.
+        while !isempty(scope.leases)
+            end_lease!(last(scope.leases))
+        end
+    else
+        foreach(end_lease!, scope.leases)
+    end
+    return nothing
+end
+
+"The end of a user's scope."
+function exit_scope(scope::Scope)
+    close_scope(scope)
+    on_owner_thread() && drain!()
+    return nothing
+end
+
+"Run `f()` in a scope of the bridge's own, which nothing leaves."
+function with_temporaries(f)
+    scope = open_scope()
+    try
+        return f()
+    finally
+        close_scope(scope)
+    end
+end
+
+function scoped(body)
+    scope = gensym(:scope)
+    return quote
+        let $scope = $open_scope()
+            try
+                $leaving($scope, $(mark_returns(body, scope)))
+            finally
+                $exit_scope($scope)
+            end
+        end
+    end
+end
+
+issignature(ex) = Meta.isexpr(ex, :call) ||
+    Meta.isexpr(ex, (:where, :(::))) && issignature(ex.args[1])
+
+isdefinition(ex) = Meta.isexpr(ex, (:function, :->), 2) ||
+    Meta.isexpr(ex, :(=)) && issignature(ex.args[1])
+
+"Make each `return` that jumps out of `ex` tell `scope` its value."
+function mark_returns(ex, scope::Symbol)
+    (ex isa Expr && !isdefinition(ex) && ex.head !== :quote) || return ex
+    args = Any[mark_returns(arg, scope) for arg in ex.args]
+    ex.head === :return && return Expr(:return, Expr(:call, leaving, scope, args...))
+    return Expr(ex.head, args...)
+end
+
+"""
+    @scope expr
+    @scope for ... end
+    @scope while ... end
+    @scope function ... end
+
+Release every handle and `Object` made while `expr` runs, in called functions too, and on errors
+too. Those in the value of `expr`, or in a `return`, pass to the enclosing scope; those given to
+[`keep`](@ref) leave all scopes. A loop is scoped once per iteration and a function once per call.
+
+A scope belongs to its task, and never touches a PythonCall `Py`.
+"""
+macro scope(ex)
+    if Meta.isexpr(ex, (:for, :while))
+        head, body = ex.args
+        return esc(Expr(ex.head, head, scoped(Expr(:block, body, nothing))))
+    elseif isdefinition(ex) || Meta.isexpr(ex, :(=))
+        head, body = ex.args
+        return esc(Expr(ex.head, head, scoped(body)))
+    end
+    return esc(scoped(ex))
+end
+
+"""
+    scope(f)
+
+Return `f()`, run as by [`@scope`](@ref).
+"""
+function scope(f)
+    inner = open_scope()
+    try
+        return leaving(inner, f())
+    finally
+        exit_scope(inner)
+    end
+end
+
+"""
+    keep(x) -> x
+
+Take the handles and `Object`s in `x` out of their scopes. They last until [`release!`](@ref), or
+until Julia collects them.
+"""
+function keep(@nospecialize(x))
+    leases = reachable_leases(x)
+    foreach(check_live, leases)
+    isempty(leases) || require_owner_thread()
+    foreach(lease -> move!(lease, UNSCOPED), leases)
+    return x
+end
+
+"""
+    release!(x)
+
+Let go of the handles and `Object`s in `x` now. Later use of them, or of any view or reshape of
+them, throws [`ReleasedError`](@ref). Releasing twice does nothing.
+
+On a thread that does not own Python, the memory goes back at the owner's next bridge call.
+"""
+release!(@nospecialize(x)) = foreach(end_lease!, reachable_leases(x))

@@ -1,0 +1,132 @@
+# The way in from Python: two C functions, the same under every host. Python's side has checked
+# the thread before it calls either.
+
+"What `bootstrap.jl` gives Python to call. Returns `nothing`, or why the halves cannot meet."
+function serve_python(library::Ptr{Cvoid})
+    try
+        offer_python(library)
+        enter_python()
+        connect_halves()
+        return nothing
+    catch err
+        return err isa SetupError ? err.msg : sprint(showerror, err, catch_backtrace())
+    end
+end
+
+call_entry(::PyPtr, args::PyPtr) = answer_python(call_julia_value, args)
+request_entry(::PyPtr, args::PyPtr) = answer_python(serve_request, args)
+
+function entry_points()
+    call = @cfunction(call_entry, PyPtr, (PyPtr, PyPtr))
+    request = @cfunction(request_entry, PyPtr, (PyPtr, PyPtr))
+    return (
+        Object(checked(CPython.new_function(:julia_call, call))),
+        Object(checked(CPython.new_function(:julia_request, request))),
+    )
+end
+
+"Run `handler(args)`. No Julia exception may unwind through Python's frames."
+function answer_python(handler, args::PyPtr)
+    try
+        enter_python()
+        return Base.invokelatest(handler, args)::PyPtr
+    catch err
+        report_failure(err, catch_backtrace())
+        return NULL
+    end
+end
+
+function report_failure(@nospecialize(err), backtrace)
+    try
+        Base.invokelatest(raise_in_python, err, backtrace)
+    catch
+        CPython.PyErr_SetString(
+            py.RuntimeError,
+            "Julia threw a $(typeof(err)) and cannot show it",
+        )
+    end
+    return nothing
+end
+
+# The frame at which a stack shown in Python is cut.
+@noinline function run_for_python(@nospecialize(f), args::Vector{Any}, kwargs::Vector{Any})
+    return isempty(kwargs) ? f(args...) : f(args...; kwargs...)
+end
+
+"""
+Handle `julia_call(token, args, kwargs)`.
+
+The arguments have a scope of their own, which only `keep` leaves. What the function makes is in
+an inner scope, which it can also leave inside an opaque result, such as a closure.
+"""
+function call_julia_value(request::PyPtr)
+    f = lent_value(as_int(item(request, 1))::Int)
+    arguments = open_scope()
+    body = arguments
+    try
+        receive = as_argument
+        if f isa TakesObjects
+            wrap, f = f.wrap, f.f
+            receive = ptr -> receive_object(wrap, ptr)
+        end
+        args = map_items(receive, item(request, 2))
+        kwargs = CPython.PyDict_Size(item(request, 3)) == 0 ?
+            Any[] :
+            map_pairs(Symbol ∘ as_string, receive, item(request, 3))
+        body = open_scope()
+        result = run_for_python(f, args, kwargs)
+        opaque = Any[]
+        reply = Base.invokelatest(to_python, result, Outbound(true, opaque, 0))::PyPtr
+        isempty(opaque) || leaving(body, opaque)
+        return reply
+    catch err
+        report_failure(err, catch_backtrace()) # while what it mentions is still live
+        return NULL
+    finally
+        close_scope(body; into = nearest_open(arguments.parent::Scope))
+        exit_scope(arguments)
+    end
+end
+
+function receive_object(@nospecialize(wrap), ptr::PyPtr)
+    value = as_result(ptr)
+    return value isa Object ? wrap(value) : value
+end
+
+function use_in_main()
+    isdefined(Main, :PyBridge) || Core.eval(Main, :(const PyBridge = $(@__MODULE__)))
+    return Core.eval(Main, :(using .PyBridge))
+end
+
+function evaluate(code::String)
+    use_in_main()
+    return include_string(Main, code, "seval")
+end
+
+function evaluate_file(path::String)
+    use_in_main()
+    return Base.include(Main, path)
+end
+
+describe(@nospecialize(x)) = repr(x; context = :limit => true)
+
+"What Python may ask for by name. None is scoped, so that top-level definitions last."
+requests() = (;
+    seval = evaluate,
+    include = evaluate_file,
+    repr = describe,
+    keep = x -> (keep(x); nothing),
+    close,
+    open_scope,
+    exit_scope,
+    stats,
+    drain = drain_all!,
+    collect = collect_julia,
+)
+
+"Handle `julia_request(name, *args)`."
+function serve_request(request::PyPtr)
+    name, args... = map_items(as_result, request)
+    result = run_for_python(getfield(requests(), Symbol(name::String)), args, Any[])
+    return Base.invokelatest(to_python, result, Outbound(true))::PyPtr
+end

@@ -1,0 +1,109 @@
+# Errors keep their type, text and stack across the border, and come home as themselves.
+
+"""
+    PyBridge.PythonError
+
+A Python exception, as its `type` name, `message` and `traceback` text. `exception` is the
+`Object` itself, which lasts as long as the task's outermost scope. The locals of the failed
+frames are dropped, so a caught error pins no tensor.
+"""
+struct PythonError <: Exception
+    type::String
+    message::String
+    traceback::String
+    exception::Object
+end
+
+function Base.showerror(io::IO, err::PythonError)
+    print(io, "PythonError: ", err.type, ": ", err.message)
+    isempty(err.traceback) || print(io, "\n\n", err.traceback)
+    return nothing
+end
+
+function PythonError(exception::PyPtr)
+    describe = helper(:exceptions, :describe)
+    # `describe` fails only if Python is out of stack or memory, or is interrupted.
+    description = consume(new_tuple((exception,), Outbound())) do args
+        CPython.PyObject_Call(describe, args, NULL)
+    end
+    CPython.PyErr_Clear()
+    type, message, traceback = description == NULL ?
+        ("Exception", "(Python could not describe it)", "") :
+        consume(as_result, description)
+    return PythonError(
+        type,
+        message,
+        traceback,
+        Object(incref(exception), outermost_scope()),
+    )
+end
+
+"Throw the error that Python has set."
+@noinline function throw_python_error()
+    exception = CPython.fetch_exception()
+    exception == NULL && error("a Python call failed and set no exception")
+    err = PythonError(exception)
+    original = consume(ptr -> julia_counterpart(ptr, err), exception)
+    original === nothing && throw(err)
+    release!(err.exception)
+    original isa Some || throw(original)
+    # Thrown while `err` is handled, so that the stacks in between are shown as its cause.
+    try
+        throw(err)
+    catch
+        throw(something(original))
+    end
+end
+
+"The Julia error that `exception` stands for, if any. One that began in Julia is a `Some`."
+function julia_counterpart(exception::PyPtr, err::PythonError)
+    err.type == "KeyboardInterrupt" && return InterruptException()
+    isinstance(exception, helper(:exceptions, :Refusal)) &&
+        return ExchangeError(err.message)
+    halves_connected() && isinstance(exception, HALF.error_class) || return nothing
+    return consume(attribute(exception, :exception)) do original
+        isinstance(original, HALF.value_class) ? Some(as_julia_value(original)) : nothing
+    end
+end
+
+"A new reference to the Python exception that `err` wraps, or `NULL`. Extensions add theirs."
+wrapped_exception(@nospecialize(err)) = NULL
+
+function wrapped_exception(err::PythonError)
+    return lease_of(err.exception).live ? new_reference(err.exception) : NULL
+end
+
+"Julia's frames, from the throw down to where Python called."
+function format_stack(backtrace)
+    frames = Base.StackTraces.StackFrame[]
+    for frame in stacktrace(backtrace)
+        frame.func in (:run_for_python, :answer_python) && break
+        push!(frames, frame)
+    end
+    shown = first(frames, 200) # a stack overflow has tens of thousands
+    return join(("  [$i] $frame" for (i, frame) in enumerate(shown)), '\n')
+end
+
+"Set `err` as Python's error."
+function raise_in_python(@nospecialize(err), backtrace)
+    err = innermost(err)
+    stack = format_stack(backtrace)
+    wrapped = wrapped_exception(err)
+    exception = if wrapped != NULL
+        consume(ptr -> call_half(:passed_through_julia, ptr, stack), wrapped)
+    elseif err isa InterruptException
+        call_half(:KeyboardInterrupt)
+    else
+        type = String(nameof(typeof(err)))
+        message = sprint(showerror, err; context = :limit => true)
+        consume(
+            ptr -> call_half(:JuliaError, type, message, stack, ptr),
+            new_julia_value(err),
+        )
+    end
+    consume(ptr -> CPython.PyErr_SetObject(CPython.type_of(ptr), ptr), exception)
+    return nothing
+end
+
+# The stack already names the file and line that a `LoadError` adds.
+innermost(@nospecialize(err)) = err isa LoadError ? innermost(err.error) : err

@@ -1,0 +1,129 @@
+"""
+    PyBridge.Object
+
+A Python object, held as a handle is: until [`release!`](@ref), the end of its scope, or
+collection. It has properties, it can be called, and `convert` turns it into a plain value.
+
+A property or a call gives `nothing`, a `Bool`, a number, a `String` or a `Tuple` where Python
+gives the like, and an `Object` otherwise.
+"""
+mutable struct Object
+    const lease::Lease
+
+    # Takes over the reference.
+    function Object(reference::PyPtr, scope::Scope = current_scope())
+        lease = Lease(scope, DLPack.NO_EXPORT, reference, 0)
+        return finalizer(Abandon(lease), new(lease))
+    end
+end
+
+lease_of(object::Object) = getfield(object, :lease)
+
+release!(object::Object) = end_lease!(lease_of(object))
+
+"""
+A new reference to the Python object that `x` stands for, or `NULL` if it stands for none.
+Extensions add their package's wrappers.
+"""
+new_reference(@nospecialize(x)) = NULL
+
+function new_reference(object::Object)
+    lease = lease_of(object)
+    check_live(lease)
+    return GC.@preserve object incref(lease.object)
+end
+
+"`result`, or Python's error if the C function that gave it failed."
+checked(result::PyPtr) = result == NULL ? throw_python_error() : result
+checked(status::Cint) = status == -1 ? throw_python_error() : status
+
+"Return `f(reference)`, and drop `reference`, a C function's result, whatever happens."
+function consume(f, reference::PyPtr)
+    checked(reference)
+    try
+        return f(reference)
+    finally
+        CPython.Py_DecRef(reference)
+    end
+end
+
+"Enter Python and return `f` of a pointer to `object`."
+function with_pointer(f, object::Object)
+    enter_python()
+    return consume(f, new_reference(object))
+end
+
+attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, name))
+item(tuple::PyPtr, i::Int) = CPython.PyTuple_GetItem(tuple, i - 1)
+
+"Call `f` with Julia values, or with pointers, which stay the caller's. Gives a new reference."
+function call(f::PyPtr, args::Tuple, @nospecialize(kwargs) = (); copying::Bool = false)
+    return consume(new_tuple(args, Outbound(copying))) do positional
+        isempty(kwargs) && return checked(CPython.PyObject_Call(f, positional, NULL))
+        named = Pair{String, Any}[String(name) => value for (name, value) in kwargs]
+        consume(new_dict(named, Outbound(copying))) do keywords
+            checked(CPython.PyObject_Call(f, positional, keywords))
+        end
+    end
+end
+
+"""
+    PyBridge.pyimport(name) -> PyBridge.Object
+
+Import a Python module, and start Python if it is not running.
+"""
+function pyimport(name::AbstractString)
+    enter_python()
+    return Object(checked(CPython.PyImport_ImportModule(name)))
+end
+
+function Base.getproperty(object::Object, name::Symbol)
+    return with_pointer(ptr -> consume(as_result, attribute(ptr, name)), object)
+end
+
+function Base.setproperty!(object::Object, name::Symbol, value)
+    with_pointer(object) do ptr
+        consume(to_python(value)) do converted
+            checked(CPython.PyObject_SetAttrString(ptr, name, converted))
+        end
+    end
+    return value
+end
+
+function Base.hasproperty(object::Object, name::Symbol)
+    return with_pointer(ptr -> CPython.hasattr(ptr, String(name)), object)
+end
+
+function Base.propertynames(object::Object, ::Bool = false)
+    on_owner_thread() || return Symbol[] # the REPL completes on another thread
+    return with_temporaries() do
+        Symbol.(convert(Vector{String}, pyimport("builtins").dir(object)))
+    end
+end
+
+function (object::Object)(@nospecialize(args...); kwargs...)
+    return with_pointer(ptr -> consume(as_result, call(ptr, args, kwargs)), object)
+end
+
+Broadcast.broadcastable(object::Object) = Ref(object)
+
+function Base.show(io::IO, object::Object)
+    text = if !lease_of(object).live
+        "released"
+    elseif on_owner_thread()
+        with_pointer(ptr -> consume(as_string, CPython.PyObject_Repr(ptr)), object)
+    else
+        "not readable on this thread"
+    end
+    return print(io, "PyBridge.Object(", text, ")")
+end
+
+function refuse_copy()
+    throw(ExchangeError(
+        "Julia cannot copy or serialize a Python object. Copy it in Python, or store " *
+            "its data: `Array(borrow(x))` for a tensor, `Array(obj.parameters)` for an Objective.",
+    ))
+end
+
+Base.deepcopy_internal(::Object, ::IdDict) = refuse_copy()
+Serialization.serialize(::AbstractSerializer, ::Object) = refuse_copy()

@@ -1,0 +1,40 @@
+"""The `pybridge` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pybridge import __version__
+from pybridge._errors import SetupError
+from pybridge._hosts.install import setup
+from pybridge._hosts.locate import package_folder
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pybridge", description="Gradients in PyTorch, optimisers in Julia."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    setup_command = commands.add_parser(
+        "setup", help="find or install Julia, precompile, and check a round trip"
+    )
+    setup_command.add_argument(
+        "--juliacall",
+        action="store_true",
+        help="also prepare juliacall's environment (needs Julia's package registry)",
+    )
+    commands.add_parser("julia-path", help="print the folder of the Julia package, for Pkg.develop")
+    options = parser.parse_args(arguments)
+    try:
+        if options.command == "setup":
+            setup(juliacall=options.juliacall)
+        else:
+            print(package_folder())
+    except SetupError as error:
+        print(f"pybridge {options.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"pybridge {options.command}: interrupted; it is safe to repeat", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,54 @@
+"""Bringing Julia up through juliacall, when that takes no download."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from pybridge._errors import SetupError
+from pybridge._hosts import libjulia
+from pybridge._hosts.locate import inspect_julia
+
+
+def is_installed() -> bool:
+    return "juliacall" in sys.modules or importlib.util.find_spec("juliacall") is not None
+
+
+def _option(name: str) -> str | None:
+    """One of juliacall's own settings."""
+    given = sys._xoptions.get(f"juliacall-{name}") or os.getenv(f"PYTHON_JULIACALL_{name.upper()}")
+    return given if isinstance(given, str) else None
+
+
+def ready_executable() -> str | None:
+    """The Julia that juliacall would start, if its environment needs no resolving."""
+    if not is_installed():
+        return None
+    if _option("exe") and _option("project"):
+        return _option("exe")
+    import juliapkg
+    from juliapkg.state import STATE
+
+    # Even a dry run creates the project's folder, so look before asking.
+    project = Path(STATE["project"], "Project.toml")
+    if not project.is_file() or b"PythonCall" not in project.read_bytes():
+        return None
+    try:
+        return str(juliapkg.executable()) if juliapkg.resolve(dry_run=True) else None
+    except OSError:  # it takes a lock, which a read-only install cannot
+        return None
+
+
+def start(executable: str) -> None:
+    cure = "Run `pybridge setup --juliacall`, or set PYBRIDGE_HOST=direct."
+    libjulia.settle_openssl(inspect_julia(executable, cure), needed=True)
+    os.environ.setdefault("PYTHON_JULIACALL_HANDLE_SIGNALS", "yes")
+    with libjulia.python_keeps_its_signals(), warnings.catch_warnings():
+        # The caller has no say in this order: a model exists before it is sent to Julia.
+        warnings.filterwarnings("ignore", "torch was imported before juliacall")
+        try:
+            importlib.import_module("juliacall")
+        except Exception as error:
+            raise SetupError(f"juliacall did not start: {error}\n{cure}") from error

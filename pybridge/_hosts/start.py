@@ -1,0 +1,60 @@
+"""Choosing a host. It only brings Julia up; after that there is one code path."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+
+from pybridge import _runtime
+from pybridge._errors import SetupError
+from pybridge._hosts import juliacall_host, libjulia
+from pybridge._hosts.locate import find_julia, package_folder
+
+
+def start_julia() -> None:
+    """Start Julia, or join the one in this process, and connect the halves."""
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError(
+            "Julia must be started on the main thread, and can be entered only from there. "
+            "Make this call on the main thread."
+        )
+    library = libjulia.already_running() or _bring_up()
+    libjulia.bootstrap(library, package_folder() / "bootstrap.jl")
+    # Registered after the host's own hook, so it runs before Julia shuts down.
+    atexit.register(_runtime.disconnect, "Julia has shut down. Call it before Python exits.")
+
+
+def _bring_up() -> ctypes.PyDLL:
+    forced = os.environ.get("PYBRIDGE_HOST", "")
+    if forced not in ("", "direct", "juliacall"):
+        raise SetupError(
+            f"PYBRIDGE_HOST is {forced!r}. Set it to direct or juliacall, or unset it."
+        )
+    executable = None if forced == "direct" else juliacall_host.ready_executable()
+    if executable is not None:
+        juliacall_host.start(executable)
+        library = libjulia.already_running()
+        if library is None:
+            raise SetupError("juliacall started no Julia. Unset PYTHON_JULIACALL_INIT.")
+        return library
+    if forced == "juliacall":
+        raise SetupError(
+            "PYBRIDGE_HOST is juliacall, but juliacall is not installed or its Julia environment "
+            "is not ready. Run `pybridge setup --juliacall`, or unset PYBRIDGE_HOST."
+        )
+    return _start_directly()
+
+
+def _start_directly() -> ctypes.PyDLL:
+    julia = find_julia()
+    os.environ.setdefault("JULIA_PYTHONCALL_EXE", sys.executable)  # for a later `using PythonCall`
+    library = libjulia.start(julia)
+    process = os.getpid()
+
+    @atexit.register
+    def shut_down() -> None:
+        if os.getpid() == process:  # a forked child has none of Julia's threads
+            libjulia.shut_down(library)
+
+    return library

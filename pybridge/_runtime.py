@@ -1,0 +1,86 @@
+"""The connection to Julia: whether it is up, who may enter it, and the two ways in."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class _Connection:
+    """What Julia hands over when the halves meet."""
+
+    def __init__(
+        self, call: Callable[..., Any], request: Callable[..., Any], deleter_address: int
+    ) -> None:
+        self.call = call
+        self.request = request
+        # Only enqueues, so it is safe on any thread, in a forked child and at shutdown.
+        self.give_back = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter_address)
+        self.owner: int | None = threading.get_ident()
+        self.refusal = (
+            "Julia can be entered only from the thread that started it. Make this call on "
+            "the main thread; tensors that came from Julia may be used on any thread."
+        )
+
+
+_connection: _Connection | None = None
+
+# Run once, in order, as soon as the halves have met from Python's side.
+after_start: list[Callable[[], None]] = []
+
+
+def connect(call: Callable[..., Any], request: Callable[..., Any], deleter_address: int) -> None:
+    global _connection
+    _connection = _Connection(call, request, deleter_address)
+
+
+def disconnect(reason: str) -> None:
+    """Refuse every later entry, with `reason`."""
+    if _connection is not None:
+        _connection.owner = None
+        _connection.refusal = reason
+
+
+def is_connected() -> bool:
+    return _connection is not None
+
+
+def can_enter() -> bool:
+    """Whether Julia is up and this thread may enter it."""
+    return _connection is not None and _connection.owner == threading.get_ident()
+
+
+def enter() -> _Connection:
+    """The connection, for the owner thread. Starts Julia if need be."""
+    if _connection is None:
+        from pybridge._hosts.start import start_julia
+
+        start_julia()
+        while after_start:
+            after_start.pop(0)()
+    assert _connection is not None
+    if _connection.owner != threading.get_ident():
+        raise RuntimeError(_connection.refusal)
+    return _connection
+
+
+def request(name: str, *args: Any) -> Any:
+    """Run one of the `requests` in `julia/src/python/entry.jl`."""
+    return enter().request(name, *args)
+
+
+def give_back_function() -> Callable[[int], None]:
+    assert _connection is not None
+    return _connection.give_back
+
+
+def _after_fork() -> None:
+    disconnect(
+        "Julia does not survive a fork, so this child process cannot call it. Call Julia in "
+        "the parent, or start the child with multiprocessing's 'spawn' method."
+    )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
