@@ -19,7 +19,7 @@ def seval(code: str) -> Any:
     """
     if not isinstance(code, str):
         raise TypeError(
-            f"seval takes Julia code as a str, not a {type(code).__name__}. For a file, use include."
+            f"seval takes code as a str, not a {type(code).__name__}. For a file, use include."
         )
     return _runtime.request("seval", code)
 

@@ -1,0 +1,22 @@
+# Python cannot run during precompilation, so these stand in for a workload: they are the methods
+# that the first calls reach through dynamic dispatch.
+
+precompile(serve_python, (Ptr{Cvoid},))
+precompile(call_julia_value, (PyPtr,))
+precompile(serve_request, (PyPtr,))
+precompile(python_exception, (Any, Vector{Union{Ptr{Nothing}, Base.InterpreterIP}}))
+precompile(evaluate, (String,))
+precompile(evaluate_file, (String,))
+precompile(pyimport, (String,))
+precompile(borrow, (Object,))
+precompile(exit_scope, (Scope,))
+
+for T in (Any, Nothing, Bool, Int, Float64, String, PyPtr, Object)
+    precompile(to_python, (T, Outbound))
+end
+
+for T in (Float32, Float64, Int64), N in 0:5
+    precompile(new_handle, (Lease, Layout, Type{T}, Val{N}))
+    precompile(shareable_layout, (Array{T, N}, Array{T, N}, Symbol))
+    precompile(shareable_layout, (TensorHandle{T, N}, TensorHandle{T, N}, Symbol))
+end

@@ -20,7 +20,7 @@ class HostMirror:
         self._versions: dict[Slot, int] = {}
 
     def pull_weights(self, moved: Iterable[Slot] = ()) -> None:
-        """Fetch the parameters that torch has written, as `load_state_dict` does, or has `moved`."""
+        """Fetch the parameters that torch has `moved`, or written as `load_state_dict` does."""
         for slot in moved:
             self._versions.pop(slot, None)
         for slot in self._flat.slots.values():

@@ -1,3 +1,5 @@
+# fatou-ignore-file discouraged-function: this file owns a C ABI
+
 "The DLPack 1.3 C ABI: reading a producer's tensor, and writing one for a consumer."
 module DLPack
 

@@ -1,3 +1,5 @@
+# fatou-ignore-file discouraged-function: this file owns a C ABI
+
 """
 The queue on which Python gives back what Julia lent.
 

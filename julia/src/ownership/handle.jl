@@ -88,11 +88,11 @@ end
 end
 
 Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(live_data(h))
-Base.reshape(h::TensorHandle, size::Dims) = TensorHandle(
-    reshape(live_data(h), size),
-    h.lease,
-)
 Base.copy(h::TensorHandle) = copy(live_data(h))
+
+function Base.reshape(h::TensorHandle, size::Dims)
+    return TensorHandle(reshape(live_data(h), size), h.lease)
+end
 
 # StridedHandle
 
@@ -103,10 +103,10 @@ Base.strides(h::StridedHandle) = h.strides
     return +(h.origin, map((i, stride) -> (i - 1) * stride, index, h.strides)...)
 end
 
-@inline writable_data(h::StridedHandle) = (
-    check_live(h.lease);
-    h.writable ? h.data : throw_read_only()
-)
+@inline function writable_data(h::StridedHandle)
+    data = live_data(h)
+    return h.writable ? data : throw_read_only()
+end
 
 @noinline function throw_read_only()
     throw(ReadOnlyError(

@@ -31,21 +31,8 @@ function answer_python(handler, args::PyPtr)
         enter_python()
         return Base.invokelatest(handler, args)::PyPtr
     catch err
-        report_failure(err, catch_backtrace())
-        return NULL
+        return raise(for_python(err, catch_backtrace()))
     end
-end
-
-function report_failure(@nospecialize(err), backtrace)
-    try
-        Base.invokelatest(raise_in_python, err, backtrace)
-    catch
-        CPython.PyErr_SetString(
-            py.RuntimeError,
-            "Julia threw a $(typeof(err)) and cannot show it",
-        )
-    end
-    return nothing
 end
 
 # The frame at which a stack shown in Python is cut.
@@ -80,8 +67,7 @@ function call_julia_value(request::PyPtr)
         isempty(opaque) || leaving(body, opaque)
         return reply
     catch err
-        report_failure(err, catch_backtrace()) # while what it mentions is still live
-        return NULL
+        throw(for_python(err, catch_backtrace())) # while what it mentions is still live
     finally
         close_scope(body; into = nearest_open(arguments.parent::Scope))
         exit_scope(arguments)

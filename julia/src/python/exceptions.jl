@@ -73,36 +73,61 @@ function wrapped_exception(err::PythonError)
     return lease_of(err.exception).live ? new_reference(err.exception) : NULL
 end
 
-"Julia's frames, from the throw down to where Python called."
+"Julia's frames, from the throw down to where Python called, less the bridge's plumbing."
 function format_stack(backtrace)
     frames = Base.StackTraces.StackFrame[]
     for frame in stacktrace(backtrace)
-        frame.func in (:run_for_python, :answer_python) && break
-        push!(frames, frame)
+        frame.func in (:run_for_python, :call_julia_value, :serve_request) && break
+        startswith(String(frame.file), @__DIR__) || push!(frames, frame)
     end
     shown = first(frames, 200) # a stack overflow has tens of thousands
     return join(("  [$i] $frame" for (i, frame) in enumerate(shown)), '\n')
 end
 
-"Set `err` as Python's error."
-function raise_in_python(@nospecialize(err), backtrace)
-    err = innermost(err)
+"""
+A Julia error in Python's form, on its way out. It is set as Python's error last of all, because
+the releases on the way run Python code, which must not find an error set.
+"""
+struct ForPython <: Exception
+    exception::PyPtr # a new reference, or `NULL` if the error could not be described
+end
+
+for_python(err::ForPython, _) = err
+
+function for_python(@nospecialize(err), backtrace)
+    try
+        return ForPython(Base.invokelatest(python_exception, innermost(err), backtrace))
+    catch
+        return ForPython(NULL)
+    end
+end
+
+function python_exception(@nospecialize(err), backtrace)
+    err isa InterruptException && return call_half(:KeyboardInterrupt)
     stack = format_stack(backtrace)
     wrapped = wrapped_exception(err)
-    exception = if wrapped != NULL
-        consume(ptr -> call_half(:passed_through_julia, ptr, stack), wrapped)
-    elseif err isa InterruptException
-        call_half(:KeyboardInterrupt)
-    else
-        type = String(nameof(typeof(err)))
-        message = sprint(showerror, err; context = :limit => true)
-        consume(
-            ptr -> call_half(:JuliaError, type, message, stack, ptr),
-            new_julia_value(err),
-        )
+    if wrapped != NULL
+        return consume(ptr -> call_half(:passed_through_julia, ptr, stack), wrapped)
     end
-    consume(ptr -> CPython.PyErr_SetObject(CPython.type_of(ptr), ptr), exception)
-    return nothing
+    type = String(nameof(typeof(err)))
+    message = try
+        sprint(showerror, err; context = :limit => true)
+    catch
+        "(its showerror method failed)"
+    end
+    return consume(new_julia_value(err)) do value
+        call_half(:JuliaError, type, message, stack, value)
+    end
+end
+
+function raise(err::ForPython)
+    if err.exception == NULL
+        CPython.PyErr_SetString(py.RuntimeError, "Julia threw an error that it cannot show")
+    else
+        CPython.PyErr_SetObject(CPython.type_of(err.exception), err.exception)
+        CPython.Py_DecRef(err.exception)
+    end
+    return NULL
 end
 
 # The stack already names the file and line that a `LoadError` adds.

@@ -81,7 +81,7 @@ end
 
 function new_tuple(items::Union{Tuple, Vector}, how::Outbound)
     return filled(CPython.PyTuple_New(length(items))) do tuple
-        for i in 1:length(items)
+        for i in eachindex(items)
             CPython.PyTuple_SetItem(tuple, i - 1, to_python(items[i], how)::PyPtr)
         end
     end

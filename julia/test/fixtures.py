@@ -1,0 +1,94 @@
+"""Python objects for the tests of both halves, which watch the bridge from outside."""
+
+import ctypes
+import weakref
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+
+import numpy  # noqa: F401 (for the tests' expressions)
+import torch
+
+DELETER = ctypes.CFUNCTYPE(None, c_void_p)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", DELETER),
+        ("flags", c_uint64),
+        ("tensor", Tensor),
+    )
+
+
+class Plain(ctypes.Structure):
+    _fields_ = (("tensor", Tensor), ("context", c_void_p), ("deleter", DELETER))
+
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_producers = []  # a deleter must outlive every export
+
+
+class Producer:
+    """Six floats, 0 to 5, from a producer that counts its exports and its deleter's calls."""
+
+    def __init__(self, shape=(2, 3), *, versioned=True, major=1, flags=0, **fields):
+        self.values = (ctypes.c_float * 6)(*range(6))
+        self.exported = self.deleted = 0
+        self._shape = (c_int64 * len(shape))(*shape)
+        self._deleter = DELETER(self._delete)
+        tensor = Tensor(ctypes.addressof(self.values), 1, 0, len(shape), 2, 32, 1, self._shape)
+        for name, value in fields.items():
+            setattr(tensor, name, value)
+        self._name = b"dltensor_versioned" if versioned else b"dltensor"
+        self._managed = (
+            Versioned(major, 0, None, self._deleter, flags, tensor)
+            if versioned
+            else Plain(tensor, None, self._deleter)
+        )
+        _producers.append(self)
+
+    def _delete(self, _managed):
+        self.deleted += 1
+
+    def __dlpack__(self, **options):
+        if options and self._name == b"dltensor":
+            raise TypeError("unexpected keyword argument")
+        self.exported += 1
+        return _new_capsule(ctypes.addressof(self._managed), self._name, None)
+
+
+def linear_model():
+    model = torch.nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
+    return model
+
+
+def squared_error(model, x, y):
+    return (model(x) - y).square().sum()
+
+
+failed_locals = []
+
+
+def failing_loss(model):
+    large = torch.ones(1000)
+    failed_locals.append(weakref.ref(large))
+    raise ValueError("no good")

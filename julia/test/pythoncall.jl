@@ -1,0 +1,50 @@
+@testset "PythonCall" begin
+    pytorch = PythonCall.pyimport("torch")
+
+    @testset "a lent tensor goes wherever a Py does" begin
+        @scope begin
+            A = Float32[1, 2]
+            lent = lend(A)
+            @test pyconvert(Float64, pytorch.cat((lent, lent)).sum().item()) == 6
+            @test pyconvert(Float64, (pytorch.ones(2) * lent).sum().item()) == 3
+            @test pylen(lent) == 2
+            @test pyisinstance(pylist([lent])[0], pytorch.Tensor)
+            pytorch.neg(pytorch.ones(2); out = lent)
+            @test A == [-1, -1]
+        end
+    end
+
+    @testset "a handle goes as a tensor that outlives it" begin
+        tensor = @scope Py(view(borrow_python("torch.arange(1000.0)"), 2:3))
+        collect_both()
+        churn(1000)
+        @test pyconvert(Vector, tensor.tolist()) == [1, 2]
+    end
+
+    @testset "a scope leaves a Py alone" begin
+        made = []
+        @scope (push!(made, pytorch.ones(2)); borrow(made[1]); nothing)
+        @test pylen(made[1]) == 2
+    end
+
+    @testset "a PyArray can be borrowed" begin
+        @test @scope borrow(PyArray(PythonCall.pyimport("numpy").arange(3))) == 0:2
+    end
+
+    @testset "a loss in Julia gets Py values from a Py model" begin
+        model = PythonCall.pyimport("fixtures").linear_model()
+        obj = Objective(model, (model, x) -> ((model(x) - 1)^2).sum())
+        @test obj(pytorch.ones(2)) == 25
+        @test obj.gradient == [10, 10, 10]
+        close(obj)
+    end
+
+    @testset "a PyException passes through as Python's own" begin
+        caught = try
+            pyvalue("lambda f: f()")(() -> pybuiltins.int("x"))
+        catch err
+            err
+        end
+        @test caught.type == "ValueError"
+    end
+end

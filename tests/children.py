@@ -1,0 +1,93 @@
+"""Running Python and Julia in child processes, under each host, with a time limit."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from pybridge._hosts.locate import find_julia
+
+ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = ROOT / "examples"
+PYTHON_HOSTS = ("direct", "juliacall")
+JULIA_HOSTS = ("direct", "pythoncall")
+
+
+def run(command, *, env=None, status=0, timeout=600, cwd=None):
+    """Run to the end and check the exit status. A None in `env` unsets that variable."""
+    merged = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
+    done = subprocess.run(
+        list(map(str, command)),
+        env=merged,
+        cwd=cwd,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    assert status is None or done.returncode == status, done.stdout[-6000:] + done.stderr[-6000:]
+    return done
+
+
+@functools.cache
+def has_julia_package(name):
+    code = "print(Base.find_package(ARGS[1]) !== nothing)"
+    return run([find_julia().executable, "--startup-file=no", "-e", code, name]).stdout == "true"
+
+
+def need_julia_package(name):
+    if not has_julia_package(name):
+        pytest.skip(f"{name} is not in the active Julia project (set JULIA_PROJECT)")
+
+
+def python_host(host):
+    """The environment in which Python starts Julia through `host`."""
+    if host == "direct":
+        return {"PYBRIDGE_HOST": "direct"}
+    need_julia_package("PythonCall")
+    if "JULIA_PROJECT" not in os.environ:
+        pytest.skip("juliacall needs JULIA_PROJECT to name a project with PythonCall")
+    return {
+        "PYBRIDGE_HOST": "juliacall",
+        "PYTHON_JULIACALL_EXE": find_julia().executable,
+        "PYTHON_JULIACALL_PROJECT": os.environ["JULIA_PROJECT"],
+    }
+
+
+def run_python(code, *args, host="direct", env=None, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *args]
+    return run(command, env=python_host(host) | (env or {}), **options)
+
+
+def julia_environment(host="direct"):
+    """The environment in which Julia finds PyBridge and this Python."""
+    path = [ROOT / "julia", "@stdlib"]
+    if host != "direct":
+        need_julia_package({"pythoncall": "PythonCall", "pycall": "PyCall"}[host])
+        path = ["@", "@v#.#", *path]
+    return {
+        "JULIA_LOAD_PATH": os.pathsep.join(map(str, path)),
+        "PYBRIDGE_PYTHON": sys.executable,
+        "JULIA_PYTHONCALL_EXE": sys.executable,
+        "JULIA_CONDAPKG_BACKEND": "Null",
+        "JULIA_PKG_OFFLINE": "true",
+    }
+
+
+def julia_command(*arguments):
+    return [find_julia().executable, "--startup-file=no", *arguments]
+
+
+def run_julia(*arguments, host="direct", env=None, **options):
+    return run(julia_command(*arguments), env=julia_environment(host) | (env or {}), **options)
+
+
+def final_loss(done):
+    """What an example printed last."""
+    return float(done.stdout.split("final loss:")[1])

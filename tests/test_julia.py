@@ -1,0 +1,61 @@
+"""The Julia package's own tests, and its extensions."""
+
+import pytest
+from children import JULIA_HOSTS, ROOT, julia_environment, need_julia_package, run_julia
+
+
+@pytest.mark.parametrize("host", JULIA_HOSTS)
+def test_julia_suite(host):
+    done = run_julia(
+        "--threads=2",
+        ROOT / "julia/test/runtests.jl",
+        host,
+        host=host,
+        env={"MALLOC_PERTURB_": "165"},  # so that a read of freed memory shows
+        timeout=1200,
+    )
+    assert "Test Summary" in done.stdout
+    assert "error in running finalizer" not in done.stderr
+
+
+def run_with_package(name, code):
+    need_julia_package(name)
+    path = "@:@v#.#:" + julia_environment()["JULIA_LOAD_PATH"]
+    return run_julia("-e", f"using {name}, PyBridge; {code}", env={"JULIA_LOAD_PATH": path})
+
+
+def test_bfloat16_is_exact_with_its_package():
+    code = """
+    torch = PyBridge.pyimport("torch")
+    h = borrow(torch.tensor((1.5, -3.0); dtype = torch.bfloat16))
+    print(eltype(h) === BFloat16, Float32.(h), lend(BFloat16[0.25]).__repr__())
+    """
+    printed = run_with_package("BFloat16s", code).stdout
+    assert printed == "trueFloat32[1.5, -3.0]tensor([0.2500], dtype=torch.bfloat16)"
+
+
+def test_optimisers_updates_the_model_in_place():
+    code = """
+    model = PyBridge.pyimport("torch").nn.Linear(1, 1; bias = false)
+    obj = Objective(model, model -> model.weight.sum())
+    obj.parameters .= 2
+    state = Optimisers.setup(Descent(0.5), obj.parameters)
+    obj()
+    Optimisers.update!(state, obj.parameters, obj.gradient)
+    print(model.weight.item())
+    """
+    assert run_with_package("Optimisers", code).stdout == "1.5"
+
+
+def test_aqua():
+    # Its check for persistent tasks needs Julia's registry.
+    done = run_with_package("Aqua", "Aqua.test_all(PyBridge; persistent_tasks = false)")
+    assert "Test Summary" in done.stdout
+
+
+def test_a_handle_in_a_precompiled_constant_is_refused(tmp_path):
+    (tmp_path / "Eager.jl").write_text(
+        'module Eager\nusing PyBridge\nconst H = borrow(PyBridge.pyimport("numpy").ones(2))\nend'
+    )
+    done = run_julia("-e", "push!(LOAD_PATH, ARGS[1]); using Eager", tmp_path, status=1)
+    assert "cannot be used during precompilation" in done.stdout + done.stderr

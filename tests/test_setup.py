@@ -1,0 +1,90 @@
+"""The `pybridge` command."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from children import ROOT, python_host, run, run_python
+
+from pybridge._hosts.locate import find_julia
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """The environment of a machine with no Julia, no conda and no network."""
+    (tmp_path / "bin").mkdir()
+    return {
+        "PATH": tmp_path / "bin",
+        "PYBRIDGE_HOME": tmp_path / "home",
+        "PYBRIDGE_JULIA": None,
+        "PYTHON_JULIAPKG_OFFLINE": "yes",
+        "PYTHON_JULIAPKG_EXE": None,
+        "PYTHON_JULIAPKG_PROJECT": tmp_path / "juliacall",
+    }
+
+
+def pybridge_command(*arguments, **options):
+    return run([sys.executable, "-m", "pybridge", *arguments], **options)
+
+
+def install_conda(bare, body):
+    """A stand-in for the package manager, so that the tests download nothing."""
+    conda = bare["PATH"] / "conda"
+    conda.write_text(f'#!/bin/sh\necho "$@" >> "{conda}.log"\n{body}\n')
+    conda.chmod(0o755)
+    return Path(f"{conda}.log")
+
+
+def test_julia_path():
+    assert Path(pybridge_command("julia-path").stdout.strip()) == ROOT / "julia"
+
+
+def test_a_julia_on_path_is_used_and_remembered(bare):
+    log = install_conda(bare, "exit 1")
+    link = bare["PATH"] / "julia"
+    link.symlink_to(find_julia().executable)
+    assert "ready" in pybridge_command("setup", env=bare).stdout
+    link.unlink()
+    assert run_python("import pybridge; print(pybridge.seval('2'))", env=bare).stdout == "2\n"
+    assert not log.exists()
+
+
+def test_conda_installs_once(bare):
+    link = f'/bin/mkdir -p "$4/bin"; /bin/ln -s "{find_julia().executable}" "$4/bin/julia"'
+    log = install_conda(bare, link)
+    assert "installing Julia from conda-forge" in pybridge_command("setup", env=bare).stdout
+    assert "installing" not in pybridge_command("setup", env=bare).stdout
+    (line,) = log.read_text().splitlines()
+    assert line.endswith("--override-channels --channel conda-forge julia>=1.10")
+
+
+def test_when_nothing_can_install_julia_it_says_what_to_do(bare):
+    install_conda(bare, "exit 1")
+    done = pybridge_command("setup", env=bare, status=1)
+    assert "conda could not install Julia" in done.stdout
+    assert "downloading Julia with juliapkg" in done.stdout
+    assert "julialang.org/install" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_wrong_explicit_choice_is_not_replaced(bare):
+    log = install_conda(bare, "exit 1")
+    done = pybridge_command("setup", env=bare | {"PYBRIDGE_JULIA": "nowhere"}, status=1)
+    assert "Point PYBRIDGE_JULIA" in done.stderr
+    assert not log.exists()
+
+
+def test_a_home_that_cannot_be_written(bare):
+    bare["PYBRIDGE_HOME"].write_text("a file")
+    assert "Set PYBRIDGE_HOME" in pybridge_command("setup", env=bare, status=1).stderr
+
+
+def test_juliacall_without_a_registry_says_so_and_leaves_the_direct_host(bare):
+    env = bare | {"PYBRIDGE_JULIA": find_julia().executable}
+    assert "package registry" in pybridge_command("setup", "--juliacall", env=env, status=1).stderr
+    code = "import sys, pybridge; print(pybridge.seval('2'), 'juliacall' in sys.modules)"
+    assert run_python(code, env=env | {"PYBRIDGE_HOST": None}).stdout == "2 False\n"
+
+
+def test_juliacall_with_a_project_of_its_own(bare):
+    env = bare | python_host("juliacall") | {"PYBRIDGE_JULIA": find_julia().executable}
+    assert "(juliacall host)" in pybridge_command("setup", "--juliacall", env=env).stdout
