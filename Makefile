@@ -10,7 +10,7 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-JULIA_SOURCES := julia examples pybridge
+JULIA_SOURCES := julia examples benchmarks pybridge
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

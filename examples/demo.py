@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measure import MIB, WAYS
+from measure import WAYS
+from memory import MIB
 from rich.console import Console
 from rich.table import Table
 

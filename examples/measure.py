@@ -1,20 +1,19 @@
 """Train the UNet one way, in this process, and print what it cost as JSON."""
 
 import argparse
-import contextlib
 import functools
 import itertools
 import json
+import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import unet
+from memory import MIB, peak_bytes, reset_peak, resident_bytes
 from tqdm import tqdm
 
 import pybridge
@@ -25,7 +24,6 @@ WAYS = {
     "unscoped": "releases left to Julia's collector",
 }
 RATE = 0.01
-MIB = 2**20
 
 Volumes = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
 
@@ -51,28 +49,10 @@ def train_in_julia(loop: Any, volumes: Volumes, done: Callable[[float], bool]) -
         loop(objective, volumes, done, rate=RATE)
 
 
-def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
-
-
-def reset_peak() -> None:
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_bytes() -> int:
-    """The largest resident size: since `reset_peak` on Linux, since the start elsewhere."""
-    if sys.platform == "linux":
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def measure(way: str, steps: int, size: int, cap_mib: float) -> dict[str, Any]:
     torch.set_num_threads(1)
+    if way == "unscoped":
+        os.environ["PYBRIDGE_GOVERNOR"] = "off"  # or the bridge would collect for it
     train: Callable[..., None] = train_in_torch
     if way != "torch":
         pybridge.include(Path(__file__).with_name("loops.jl"))

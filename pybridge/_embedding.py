@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from pybridge._calls import JuliaSymbol, JuliaValue
 from pybridge._errors import JuliaError
+from pybridge._governor.ladder import Reclaimed, Steps
+from pybridge._governor.out_of_memory import holders, is_out_of_memory
+from pybridge._governor.pressure import check, checks_automatically, govern, reclaim_steps
 from pybridge._objective import Objective, new_engine
-from pybridge._reclaim import reclaim
 from pybridge._runtime import connect
 
 if TYPE_CHECKING:
@@ -18,12 +20,18 @@ __all__ = [
     "JuliaValue",
     "KeyboardInterrupt",
     "Objective",
+    "advance",
+    "check",
+    "checks_automatically",
     "connect",
     "engine_parts",
+    "holders",
+    "is_out_of_memory",
     "new_engine",
     "objective_around",
     "passed_through_julia",
-    "reclaim_for_julia",
+    "reclaim_steps",
+    "set_budget",
 ]
 
 
@@ -42,6 +50,15 @@ def objective_around(engine: "Engine", twin: JuliaValue) -> Objective:
     return Objective._around(engine, twin)
 
 
-def reclaim_for_julia() -> tuple[Any, ...]:
-    result = reclaim()
-    return result.freed_bytes, tuple(result.stages.items())
+def advance(steps: Steps[Any], answer: int | None) -> Any:
+    """The name of the next rung that `steps` wants of Julia, or else its result as a tuple."""
+    try:
+        return next(steps) if answer is None else steps.send(answer)
+    except StopIteration as stop:
+        if isinstance(stop.value, Reclaimed):
+            return stop.value.freed_bytes, tuple(stop.value.stages.items())
+        return stop.value
+
+
+def set_budget(enabled: bool, budget: Any) -> None:
+    govern(enabled, budget=budget)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pybridge import _runtime
 from pybridge._calls import JuliaValue
+from pybridge._governor.pressure import checks_automatically, maybe_reclaim
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ def scope() -> Iterator[None]:
     That covers those which outlive a single call: the ones that `seval` and `include` make, and
     the ones inside an opaque result. `keep` exempts them. Tensors in Python stay valid.
 
-    It does not start Julia.
+    Then `maybe_reclaim` runs. Neither starts Julia.
     """
     opened: list[Any] = []
 
@@ -43,7 +44,9 @@ def scope() -> Iterator[None]:
         if open_scope in _runtime.after_start:
             _runtime.after_start.remove(open_scope)
         if opened and _runtime.can_enter():
-            _runtime.request("exit_scope", opened.pop())
+            _runtime.request("close_scope", opened.pop())
+        if checks_automatically():
+            maybe_reclaim()
 
 
 def keep(x: T) -> T:
@@ -74,6 +77,7 @@ def stats() -> dict[str, int]:
     ``lent_bytes`` the Julia arrays that Python holds. ``minor_collections`` and
     ``full_collections`` count the Julia collections that the bridge has asked for.
     """
+    _runtime.join_running_julia()
     if not _runtime.is_connected():
         return dict.fromkeys(_LEDGER_FIELDS, 0)
     return dict(_runtime.request("stats")._asdict())

@@ -25,6 +25,7 @@ class _Connection:
 
 
 _connection: _Connection | None = None
+_forked = False
 
 # Run once, in order, as soon as the halves have met from Python's side.
 after_start: list[Callable[[], None]] = []
@@ -65,6 +66,16 @@ def enter() -> _Connection:
     return _connection
 
 
+def join_running_julia() -> None:
+    """Connect to a Julia that something else started in this process, but start none."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if _connection is None and on_main_thread and not _forked:
+        from pybridge._hosts.libjulia import already_running
+
+        if already_running():
+            enter()
+
+
 def request(name: str, *args: Any) -> Any:
     """Run one of the `requests` in `julia/src/python/entry.jl`."""
     return enter().request(name, *args)
@@ -76,6 +87,8 @@ def give_back_function() -> Callable[[int], None]:
 
 
 def _after_fork() -> None:
+    global _forked
+    _forked = True
     disconnect(
         "Julia does not survive a fork, so this child process cannot call it. Call Julia in "
         "the parent, or start the child with multiprocessing's 'spawn' method."

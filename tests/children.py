@@ -88,6 +88,12 @@ def run_julia(*arguments, host="direct", env=None, **options):
     return run(julia_command(*arguments), env=julia_environment(host) | (env or {}), **options)
 
 
+def run_julia_tests(script, *arguments, **options):
+    done = run_julia(ROOT / "julia/test" / script, *arguments, timeout=1200, **options)
+    assert "Test Summary" in done.stdout
+    assert "error in running finalizer" not in done.stderr
+
+
 def final_loss(done):
     """What an example printed last."""
     return float(done.stdout.split("final loss:")[1])

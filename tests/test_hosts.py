@@ -76,6 +76,7 @@ def test_julia_project_is_honoured(tmp_path):
 def test_python_keeps_its_signals_and_exit_status(host):
     code = """
     import os, signal, sys, time, ssl, torch, pybridge
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
     lent = pybridge.seval("x -> (global kept = keep(x); ones(3))")(torch.ones(3))
     pybridge.seval('atexit(() -> println("Julia ended"))')

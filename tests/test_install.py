@@ -9,6 +9,11 @@ import pytest
 from children import EXAMPLES, ROOT, final_loss, run, run_julia
 
 
+@pytest.fixture(autouse=True)
+def no_pythonpath(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def new_environment(folder):
     """A Python that has our dependencies, by a path file, but not pybridge itself."""
     run([sys.executable, "-m", "venv", "--without-pip", folder])

@@ -1,21 +1,18 @@
 """The Julia package's own tests, and its extensions."""
 
 import pytest
-from children import JULIA_HOSTS, ROOT, julia_environment, need_julia_package, run_julia
+from children import JULIA_HOSTS, julia_environment, need_julia_package, run_julia, run_julia_tests
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
 def test_julia_suite(host):
-    done = run_julia(
-        "--threads=2",
-        ROOT / "julia/test/runtests.jl",
-        host,
-        host=host,
-        env={"MALLOC_PERTURB_": "165"},  # so that a read of freed memory shows
-        timeout=1200,
-    )
-    assert "Test Summary" in done.stdout
-    assert "error in running finalizer" not in done.stderr
+    # With MALLOC_PERTURB_, a read of freed memory shows.
+    env = {"MALLOC_PERTURB_": "165", "JULIA_NUM_THREADS": 2}
+    run_julia_tests("runtests.jl", host, host=host, env=env)
+
+
+def test_pycall_extension():
+    run_julia_tests("pycall.jl", host="pycall")
 
 
 def run_with_package(name, code):

@@ -14,11 +14,11 @@ def describe(error: BaseException) -> tuple[str, str, str]:
     except Exception:
         message = "(its __str__ failed)"
     stack = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
-    _clear_frames(error)
+    clear_frames(error)
     return type(error).__name__, _encodable(message), _encodable(stack)
 
 
-def _clear_frames(error: BaseException) -> None:
+def clear_frames(error: BaseException) -> None:
     pending = [error]
     seen = set()
     while pending:

@@ -40,6 +40,8 @@ include("python/from_python.jl")
 include("python/entry.jl")
 
 include("governor/reclaim.jl")
+include("governor/pressure.jl")
+include("governor/out_of_memory.jl")
 include("precompile.jl")
 
 end

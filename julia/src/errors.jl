@@ -10,6 +10,11 @@ struct ExchangeError <: BridgeError
     msg::String
 end
 
+"Memory ran out twice, with a `reclaim` in between. The message says what holds it."
+struct MemoryExhaustedError <: BridgeError
+    msg::String
+end
+
 "A handle or an `Object` was used after its release."
 struct ReleasedError <: BridgeError
     msg::String

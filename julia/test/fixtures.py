@@ -1,10 +1,12 @@
 """Python objects for the tests of both halves, which watch the bridge from outside."""
 
 import ctypes
+import resource
 import weakref
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 
 import numpy  # noqa: F401 (for the tests' expressions)
+import psutil
 import torch
 
 DELETER = ctypes.CFUNCTYPE(None, c_void_p)
@@ -85,10 +87,28 @@ def squared_error(model, x, y):
     return (model(x) - y).square().sum()
 
 
-failed_locals = []
+_watched = []
 
 
-def failing_loss(model):
-    large = torch.ones(1000)
-    failed_locals.append(weakref.ref(large))
+def watch(value):
+    _watched.append(weakref.ref(value))
+
+
+def count_watched():
+    """How many of the watched values are alive."""
+    return sum(reference() is not None for reference in _watched)
+
+
+def failing_loss(model, elements=1000):
+    large = torch.ones(elements)
+    watch(large)
     raise ValueError("no good")
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss
+
+
+def limit_address_space(room):
+    limit = psutil.Process().memory_info().vms + room
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))

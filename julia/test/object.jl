@@ -36,9 +36,7 @@
         @test err isa PythonError
         @test (err.type, err.message) == ("ValueError", "no good")
         @test occursin("in failing_loss", sprint(showerror, err))
-        @test pyvalue(
-            "len(failed_locals) == 30 and not any(ref() is not None for ref in failed_locals)",
-        )
+        @test fixtures.count_watched() == 0
     end
 
     @testset "Julia's errors come back through Python as themselves" begin
@@ -53,13 +51,5 @@
 
     @testset "Python's half joins this Julia" begin
         @test PyBridge.pyimport("pybridge").seval("WITH_PYTHONCALL") === WITH_PYTHONCALL
-    end
-
-    @testset "reclaim" begin
-        pyrun("t = torch.ones(25_000_000); watch = weakref.ref(t)")
-        (@noinline () -> length(borrow_python("t")))()
-        pyrun("del t")
-        @test PyBridge.reclaim().freed_bytes > 90_000_000
-        @test pyvalue("watch() is None")
     end
 end

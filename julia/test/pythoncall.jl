@@ -47,4 +47,47 @@
         end
         @test caught.type == "ValueError"
     end
+
+    @testset "release! of a Py" begin
+        tensor = pytorch.ones(2)
+        fixtures.watch(tensor)
+        release!((tensor, Py(nothing), Py(true), pybuiltins.int))
+        @test fixtures.count_watched() == 0
+        release!(tensor)
+        uses = (
+            pytruth,
+            length,
+            hash,
+            -,
+            x -> x == x,
+            x -> 1 + x,
+            x -> x < 1,
+            x -> x.T,
+            x -> x(),
+        )
+        foreach(use -> @test_throws("released", use(tensor)), uses)
+        @test_throws ReleasedError borrow(tensor)
+        @test occursin("released", repr(tensor))
+        @test pyconvert(Tuple, pyeval("lambda *a: a", Main)(nothing, true)) ==
+            (nothing, true)
+        @test pyconvert(Int, pybuiltins.int("3")) == 3
+    end
+
+    @testset "govern! hooks PythonCall, and is undone" begin
+        table() = [
+            getfield(PythonCall.C.POINTERS, i)
+            for i in 1:nfields(PythonCall.C.POINTERS)
+        ]
+        original = table()
+        @test PyBridge.govern!()
+        @test PyBridge.govern!()
+        @test table() != original
+        @test pyconvert(Float64, (-pytorch.ones(2)^2 * 3)[0].item()) == -3
+        @test_throws PyException pybuiltins.int("x")
+        @test !PyBridge.govern!(false)
+        @test table() == original
+        extension = Base.get_extension(PyBridge, :PyBridgePythonCallExt)
+        @test !@test_logs (:warn, r"@scope") extension.set_hook(true; version = v"0.9.999")
+        @test table() == original
+    end
 end

@@ -22,6 +22,7 @@ include("helpers.jl")
     include("scope.jl")
     include("object.jl")
     include("objective.jl")
+    include("governor.jl")
     WITH_PYTHONCALL && include("pythoncall.jl")
     @testset "nothing is left" begin
         collect_both()

@@ -58,7 +58,10 @@ class Objective:
         return existing
 
     def __call__(self, *batch: Any) -> float:
-        """Return the loss on `batch`, and fill `gradient`."""
+        """Return the loss on `batch`, and fill `gradient`.
+
+        If memory runs out, the step is undone and tried once more after `reclaim`.
+        """
         return self._engine(*batch)
 
     @property

@@ -1,5 +1,7 @@
-"""Undoing what a failed step did to a model's running statistics."""
+"""Undoing what a failed step did: to running statistics, and to the random generators."""
 
+import random
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -26,3 +28,24 @@ class BufferCheckpoint:
                 buffer.data = values.clone()
             elif not torch.equal(buffer, values):
                 buffer.detach().copy_(values)
+
+
+class RandomCheckpoint:
+    """The global generators of torch, on the host and on `device`, of NumPy and of Python."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
+        self._numpy = sys.modules.get("numpy.random")
+        self._torch_state = torch.get_rng_state()
+        self._device_state = self._backend and self._backend.get_rng_state(device)
+        self._numpy_state = self._numpy and self._numpy.get_state(legacy=False)
+        self._python_state = random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch_state)
+        if self._backend:
+            self._backend.set_rng_state(self._device_state, self._device)
+        if self._numpy:
+            self._numpy.set_state(self._numpy_state)
+        random.setstate(self._python_state)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pybridge._objective.checkpoint import BufferCheckpoint
+from pybridge._governor.out_of_memory import retry_on_oom
+from pybridge._objective.checkpoint import BufferCheckpoint, RandomCheckpoint
 from pybridge._objective.checks import check_loss, trainable_parameters
 from pybridge._objective.flat import FlatWeights, Place, whole
 from pybridge._objective.mirror import HostMirror
@@ -114,14 +115,19 @@ class Engine:
         return whole(host.data), whole(host.gradient)
 
     def __call__(self, *batch: Any) -> float:
+        return retry_on_oom(lambda: self._attempt(batch))
+
+    def _attempt(self, batch: tuple[Any, ...]) -> float:
+        """One try, which leaves no trace if it fails."""
         bound = self._bound
         modules = list(bound.model.modules())
         bound.sync(modules)
-        checkpoint = BufferCheckpoint(modules)
+        checkpoints = BufferCheckpoint(modules), RandomCheckpoint(bound.flat.data.device)
         try:
             return bound.evaluate(batch)
         except BaseException:
-            checkpoint.restore()
+            for checkpoint in checkpoints:
+                checkpoint.restore()
             raise
         finally:
             # Now, not at the next call: by then the optimiser has stepped, and taking in what

@@ -9,7 +9,7 @@ As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do no
 `share_memory_()`, or by sending it to a worker process, while a handle is live.
 """
 function borrow(@nospecialize(x))
-    enter_python()
+    enter_bridge()
     reference = new_reference(x)
     reference == NULL && throw(ExchangeError(not_a_tensor(x)))
     return consume(ptr -> borrow_from(ptr, current_scope()), reference)

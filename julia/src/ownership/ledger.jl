@@ -5,11 +5,13 @@ Base.@kwdef mutable struct Ledger
     lent_bytes::Int = 0
     minor_collections::Int = 0
     full_collections::Int = 0
+    ended::Int = 0 # leases and loans of every kind, by which `reclaim` sees its progress
 end
 
 const LEDGER = Ledger()
 
 function record!(lease::Lease, change::Int)
+    LEDGER.ended += change < 0
     lease.tensor === DLPack.NO_EXPORT && return nothing
     LEDGER.borrowed += change
     LEDGER.borrowed_bytes += change * lease.nbytes
@@ -17,6 +19,7 @@ function record!(lease::Lease, change::Int)
 end
 
 function record!(loan::Loan, change::Int)
+    LEDGER.ended += change < 0
     loan.nbytes === nothing && return nothing
     LEDGER.lent += change
     LEDGER.lent_bytes += change * loan.nbytes

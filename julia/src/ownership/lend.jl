@@ -10,7 +10,7 @@ refused. `copy = true` lends a copy instead.
 function lend(@nospecialize(A::AbstractArray); to::Symbol = :torch, copy::Bool = false)
     to in (:torch, :numpy) ||
         throw(ArgumentError("`to` must be :torch or :numpy, not :$to"))
-    enter_python()
+    enter_bridge()
     if !is_tensor_eltype(eltype(A))
         throw(ExchangeError(
             "cannot lend an array of $(eltype(A)): a tensor holds Bools, machine integers, " *

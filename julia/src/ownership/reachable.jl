@@ -17,9 +17,11 @@ const Unwalked = Union{
     Scope,
 }
 
-"The leases in `root`: in its elements and fields, so in views, dicts and closures too."
-function reachable_leases(@nospecialize(root))
-    found = Lease[]
+reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root)
+
+"The `wanted` values in `root`: in its elements and fields, so in views, dicts and closures too."
+function reachable(wanted, @nospecialize(root))
+    found = Any[]
     (isbits(root) || root isa Unwalked) && return found
     seen = Base.IdSet{Any}()
     pending = Any[root]
@@ -30,7 +32,7 @@ function reachable_leases(@nospecialize(root))
             value in seen && continue
             push!(seen, value)
         end
-        if value isa Lease
+        if wanted(value)
             push!(found, value)
         elseif value isa Buffer
             isbitstype(eltype(value)) || push_elements!(pending, value)

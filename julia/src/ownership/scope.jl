@@ -54,7 +54,11 @@ end
 "The end of a user's scope."
 function exit_scope(scope::Scope)
     close_scope(scope)
-    on_owner_thread() && drain!()
+    # A scope may be the only use of the bridge in a PythonCall script.
+    join_offered_python()
+    on_owner_thread() || return nothing
+    drain!()
+    pulse(AT_SCOPE_EXIT)
     return nothing
 end
 
@@ -105,7 +109,8 @@ Release every handle and `Object` made while `expr` runs, in called functions to
 too. Those in the value of `expr`, or in a `return`, pass to the enclosing scope; those given to
 [`keep`](@ref) leave all scopes. A loop is scoped once per iteration and a function once per call.
 
-A scope belongs to its task, and never touches a PythonCall `Py`.
+Then [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task,
+and never touches a PythonCall `Py`.
 """
 macro scope(ex)
     if Meta.isexpr(ex, (:for, :while))
@@ -149,9 +154,14 @@ end
 """
     release!(x)
 
-Let go of the handles and `Object`s in `x` now. Later use of them, or of any view or reshape of
-them, throws [`ReleasedError`](@ref). Releasing twice does nothing.
+Let go of the handles, `Object`s, `Objective`s and PythonCall or PyCall objects in `x` now. Later
+use of them, or of any view or reshape of them, throws. Releasing twice does nothing.
 
-On a thread that does not own Python, the memory goes back at the owner's next bridge call.
+A handle or an `Object` may be released on a thread that does not own Python: its memory goes back
+at the owner's next bridge call.
 """
-release!(@nospecialize(x)) = foreach(end_lease!, reachable_leases(x))
+release!(@nospecialize(x)) = foreach(release!, reachable(isreleasable, x))
+release!(lease::Lease) = end_lease!(lease)
+
+"Whether `x` has a `release!` method of its own. Extensions add their package's wrappers."
+isreleasable(@nospecialize(x)) = x isa Union{Lease, Objective}

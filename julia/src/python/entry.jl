@@ -47,6 +47,7 @@ The arguments have a scope of their own, which only `keep` leaves. What the func
 an inner scope, which it can also leave inside an opaque result, such as a closure.
 """
 function call_julia_value(request::PyPtr)
+    pulse(AT_CALL)
     f = lent_value(as_int(item(request, 1))::Int)
     arguments = open_scope()
     body = arguments
@@ -70,7 +71,7 @@ function call_julia_value(request::PyPtr)
         throw(for_python(err, catch_backtrace())) # while what it mentions is still live
     finally
         close_scope(body; into = nearest_open(arguments.parent::Scope))
-        exit_scope(arguments)
+        close_scope(arguments)
     end
 end
 
@@ -104,10 +105,9 @@ requests() = (;
     keep = x -> (keep(x); nothing),
     close,
     open_scope,
-    exit_scope,
+    close_scope,
     stats,
-    drain = drain_all!,
-    collect = collect_julia,
+    climb,
 )
 
 "Handle `julia_request(name, *args)`."

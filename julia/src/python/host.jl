@@ -33,6 +33,12 @@ function enter_python()
     return nothing
 end
 
+"The first step of a user's call across the bridge."
+function enter_bridge()
+    enter_python()
+    return pulse(AT_CALL)
+end
+
 "Use the running interpreter in `library` instead of starting one."
 function offer_python(library::Ptr{Cvoid})
     if HOST.owner != 0 && !CPython.isbound(library)
@@ -41,12 +47,22 @@ function offer_python(library::Ptr{Cvoid})
                 "PythonCall before the first PyBridge call, or import juliacall before pybridge.",
         ))
     end
+    HOST.owner == 0 && CPython.bind!(library)
     HOST.offered = library
     return nothing
 end
 
+isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
+
+"Attach to a Python that another package runs, if this thread may, but start none."
+function join_offered_python()
+    HOST.owner == 0 && HOST.offered != C_NULL && !isprecompiling() || return nothing
+    CPython.PyGILState_Check() == 1 && attach()
+    return nothing
+end
+
 function attach()
-    if ccall(:jl_generating_output, Cint, ()) == 1
+    if isprecompiling()
         throw(SetupError(
             "Python cannot be used during precompilation, because a handle or an Object " *
                 "would not survive it. Move this call into `__init__` or a function.",
@@ -57,7 +73,6 @@ function attach()
         Threads.threadid() == 1 || throw_not_owner()
         start_python()
     else
-        CPython.bind!(HOST.offered)
         CPython.PyGILState_Check() == 1 || throw_not_owner()
     end
     HOST.owner = Threads.threadid()

@@ -74,15 +74,18 @@ end
 "Import the Python half, check its version, and give it the way into Julia."
 function connect_halves()
     halves_connected() && return nothing
-    with_temporaries() do
-        embedding = import_python_half()
-        embedding.connect(entry_points()..., Int(ReturnQueue.deleter()))
-        HALF.value_class = new_reference(embedding.JuliaValue)
-        HALF.symbol_class = new_reference(embedding.JuliaSymbol)
-        HALF.error_class = new_reference(embedding.JuliaError)
-        HALF.objective_class = new_reference(embedding.Objective)
-        HALF.embedding = new_reference(embedding)
-    end
+    without_checks(() -> with_temporaries(introduce_halves))
+    return nothing
+end
+
+function introduce_halves()
+    embedding = import_python_half()
+    embedding.connect(entry_points()..., Int(ReturnQueue.deleter()))
+    HALF.value_class = new_reference(embedding.JuliaValue)
+    HALF.symbol_class = new_reference(embedding.JuliaSymbol)
+    HALF.error_class = new_reference(embedding.JuliaError)
+    HALF.objective_class = new_reference(embedding.Objective)
+    HALF.embedding = new_reference(embedding)
     return nothing
 end
 

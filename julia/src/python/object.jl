@@ -33,6 +33,14 @@ function new_reference(object::Object)
     return GC.@preserve object incref(lease.object)
 end
 
+"What a released PythonCall or PyCall object points at."
+tombstone() = helper(:tombstone, :TOMBSTONE)
+
+"A new reference to what another package's wrapper points at."
+function share_reference(ptr::PyPtr)
+    return ptr == NULL || ptr == tombstone() ? throw_released() : incref(ptr)
+end
+
 "`result`, or Python's error if the C function that gave it failed."
 checked(result::PyPtr) = result == NULL ? throw_python_error() : result
 checked(status::Cint) = status == -1 ? throw_python_error() : status
@@ -49,7 +57,7 @@ end
 
 "Enter Python and return `f` of a pointer to `object`."
 function with_pointer(f, object::Object)
-    enter_python()
+    enter_bridge()
     return consume(f, new_reference(object))
 end
 

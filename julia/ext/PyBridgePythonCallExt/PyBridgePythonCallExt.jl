@@ -6,8 +6,7 @@ using PythonCall: PythonCall, Py, PyArray, PyDict, PyException, PyIterable, PyLi
 
 function PyBridge.new_reference(x::Union{Py, PyArray, PyDict, PyIterable, PyList, PySet})
     wrapper = Py(x)
-    PythonCall.pyisnull(wrapper) && PyBridge.throw_released()
-    return GC.@preserve wrapper PyBridge.incref(PyPtr(PythonCall.getptr(wrapper)))
+    return GC.@preserve wrapper PyBridge.share_reference(PyPtr(PythonCall.getptr(wrapper)))
 end
 
 PyBridge.wrapped_exception(err::PyException) = PyBridge.new_reference(Py(err))
@@ -29,9 +28,32 @@ for operator in (:+, :-, :*, :/, :^, :(==), :<, :<=, :>, :>=)
     @eval Base.$operator(a::Object, b::Py) = $operator(Py(a), b)
 end
 
+PyBridge.isreleasable(::Py) = true
+
+"`pybuiltins.None` and its like are single wrappers that all of PythonCall shares."
+function isshared(x::Py)
+    builtins = PythonCall.pybuiltins
+    return any(i -> getfield(builtins, i) === x, 1:nfields(builtins))
+end
+
+function PyBridge.release!(x::Py)
+    PyBridge.enter_python()
+    isshared(x) && return nothing
+    tombstone = PythonCall.pynew(PythonCallPtr(PyBridge.incref(PyBridge.tombstone())))
+    disable_sigint() do
+        # a null `Py` would crash whatever touched it
+        PythonCall.pydel!(x)
+        PythonCall.pycopy!(x, tombstone)
+    end
+    return PythonCall.pydel!(tombstone)
+end
+
+include("call_hook.jl")
+
 function __init__()
     PyBridge.offer_python(PythonCall.python_library_handle())
     push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)
+    push!(PyBridge.CALL_HOOKS, set_hook)
     return nothing
 end
 

@@ -1,0 +1,1 @@
+"""An unmodified PythonCall training loop, with each way of bounding its memory."""

@@ -1,0 +1,114 @@
+"""Recognising an allocation failure, trying once more, and saying what holds the memory."""
+
+import gc
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from pybridge import _runtime
+from pybridge._errors import JuliaError
+from pybridge._governor import readings
+from pybridge._governor.budget import format_bytes
+from pybridge._governor.limits import host_limit
+from pybridge._governor.pressure import reclaim
+
+T = TypeVar("T")
+
+# Most of torch's failures are plain RuntimeErrors, known only by their text.
+_PHRASES = (
+    "can't allocate memory",
+    "not enough memory",
+    "out of memory",
+    "std::bad_alloc",
+    "_STATUS_ALLOC_FAILED",
+)
+_JULIA_TYPES = ("OutOfMemoryError", "OutOfGPUMemoryError", "MemoryExhaustedError")
+_HEADING = "Memory ran out again after reclaim()."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, JuliaError):
+        return error.type in _JULIA_TYPES
+    juliacall = sys.modules.get("juliacall")
+    if isinstance(error, getattr(juliacall, "JuliaError", ())):
+        return str(error).startswith(_JULIA_TYPES)
+    torch = readings.loaded_torch()
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError if torch else ())):
+        return True
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _PHRASES)
+
+
+def retry_on_oom(f: Callable[[], T]) -> T:
+    """Return ``f()``. If that runs out of memory, `reclaim` and call it once more.
+
+    `f` must be safe to repeat. If it fails again, its error also says what holds the memory.
+    """
+    if not callable(f):
+        raise TypeError(f"retry_on_oom takes a function, not a {type(f).__name__}. Use a lambda.")
+    try:
+        return f()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    # Outside the `except` block, whose traceback holds the failed frames and their tensors.
+    reclaim()
+    try:
+        return f()
+    except Exception as error:
+        if is_out_of_memory(error):
+            _explain(error)
+        raise
+
+
+def _explain(error: Exception) -> None:
+    if _HEADING in "".join([str(error), *getattr(error, "__notes__", ())]):
+        return
+    if type(error).__str__ is BaseException.__str__:
+        error.args = (f"{error}\n{holders()}".strip(),)
+    else:
+        error.add_note(holders())
+
+
+def holders() -> str:
+    """What holds the memory now."""
+    capacity, room = host_limit()
+    lines = [
+        f"host: {format_bytes(readings.resident_bytes())} resident, "
+        f"{format_bytes(room)} left of {format_bytes(capacity)}"
+    ]
+    for index, (allocated, reserved) in readings.device_use().items():
+        use = f"{format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved"
+        lines.append(f"device {index}: {use}")
+    if _runtime.can_enter():
+        ledger = _runtime.request("stats")
+        lines.append(
+            f"held by Julia's handles: {format_bytes(ledger.borrowed_bytes)} in {ledger.borrowed} "
+            f"tensors; Julia's arrays held by Python: {format_bytes(ledger.lent_bytes)}"
+        )
+    try:
+        lines += _largest_tensors()
+    except MemoryError:
+        lines.append("(too little memory is left to list the tensors)")
+    cure = "Release or delete what is no longer needed, or use a smaller batch."
+    return "\n  ".join([f"{_HEADING} What holds it:", *lines]) + f"\n{cure}"
+
+
+def _largest_tensors(count: int = 5) -> list[str]:
+    torch = readings.loaded_torch()
+    if torch is None:
+        return []
+    storages: dict[tuple[str, int], tuple[int, str]] = {}
+    for tensor in gc.get_objects():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            continue
+        try:
+            storage = tensor.untyped_storage()
+            name = f"{type(tensor).__name__} {tuple(tensor.shape)}, {tensor.dtype}, {tensor.device}"
+            storages[str(tensor.device), storage.data_ptr()] = storage.nbytes(), name
+        except RuntimeError:  # sparse, nested or wrapped: no one storage
+            continue
+    live = sorted(storages.values(), reverse=True)
+    return [
+        f"live tensors: {format_bytes(sum(size for size, _ in live))} in {len(live)} storages",
+        *(f"  {format_bytes(size)}: {name}" for size, name in live[:count]),
+    ]

@@ -1,0 +1,114 @@
+"""How much memory is in use, on the host and on each device. Nothing here starts a device."""
+
+import ctypes
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from pybridge._governor.limits import host_limit
+from pybridge._governor.policy import Reading
+
+_LIMIT_LIFETIME = 0.25  # seconds; a limit costs far more to read than the use does
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("in_heaps", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    )
+
+
+if hasattr(_libc, "mallinfo2"):
+    _libc.mallinfo2.restype = _MallocInfo
+
+
+def loaded_torch() -> Any:
+    """torch, if the program has imported it."""
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "accelerator") else None
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _allocated_bytes() -> int:
+    info = _libc.mallinfo2()
+    return int(info.mapped + info.in_heaps)
+
+
+@functools.cache
+def _malloc_sees(allocate: Callable[[int], object]) -> bool:
+    """Whether glibc's count covers an allocator. Under jemalloc or mimalloc it does not."""
+    if not hasattr(_libc, "mallinfo2"):
+        return False
+    size = 2**22
+    before = _allocated_bytes()
+    _block = allocate(size)
+    return _allocated_bytes() - before > size // 2
+
+
+def host_signal() -> Callable[[], int]:
+    """Bytes allocated if they can be counted, because resident size does not fall on a free."""
+    torch = loaded_torch()
+    allocate = torch.UntypedStorage if torch else bytes
+    return _allocated_bytes if _malloc_sees(allocate) else resident_bytes
+
+
+def trim_host() -> None:
+    """Give the C allocator's free pages back to the system."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def device_use() -> dict[int, tuple[int, int]]:
+    """Bytes allocated and reserved, on each device where torch has reserved any."""
+    torch = loaded_torch()
+    kind = torch and torch.accelerator.current_accelerator()
+    started = kind and getattr(torch.get_device_module(kind), "is_initialized", None)
+    if not (started and started()):
+        return {}
+    stats = enumerate(map(torch.accelerator.memory_stats, range(torch.accelerator.device_count())))
+    return {
+        index: (counts["allocated_bytes.all.current"], counts["reserved_bytes.all.current"])
+        for index, counts in stats
+        if counts.get("reserved_bytes.all.current")
+    }
+
+
+class Gauges:
+    """Reads every pool. A pool's name changes if its unit does."""
+
+    def __init__(self) -> None:
+        self._limits: dict[str, tuple[int, int]] = {}
+        self._expiry = 0.0
+
+    def read(self) -> dict[str, Reading]:
+        now = time.monotonic()
+        if now >= self._expiry:
+            self._limits.clear()
+            self._expiry = now + _LIMIT_LIFETIME
+
+        signal = host_signal()
+        used, exact = signal(), signal is not resident_bytes
+        name = "host" if exact else "host (resident)"
+        if name not in self._limits:
+            capacity, room = host_limit()
+            self._limits[name] = used + room, capacity
+        readings = {name: Reading(used, *self._limits[name], exact)}
+
+        for index, (allocated, reserved) in device_use().items():
+            name = f"device {index}"
+            if name not in self._limits:
+                free, total = loaded_torch().accelerator.get_memory_info(index)
+                self._limits[name] = reserved + free, total
+            readings[name] = Reading(allocated, *self._limits[name])
+        return readings

@@ -1,0 +1,146 @@
+"""Memory that must come back, in real processes."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from children import (
+    JULIA_HOSTS,
+    PYTHON_HOSTS,
+    ROOT,
+    julia_command,
+    julia_environment,
+    need_julia_package,
+    run,
+    run_julia_tests,
+    run_python,
+)
+
+import pybridge
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resident size")
+
+
+@linux_only
+@pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "rebind",
+        "scoped_passes",
+        "governed_passes",
+        "abandoned_borrows",
+        "large_live_data",
+        "failing_loss",
+    ],
+)
+def test_memory_comes_back(case, host):
+    run_julia_tests("memory_cases.jl", case, host, host=host)
+
+
+@pytest.mark.parametrize("host", JULIA_HOSTS)
+def test_ctrl_c_under_govern_is_survived_20_times_in_20(host):
+    command = julia_command(ROOT / "julia/test/memory_cases.jl", "interrupts", host)
+    child = subprocess.Popen(
+        command,
+        env=os.environ | julia_environment(host),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    watchdog = threading.Timer(300, child.kill)
+    watchdog.start()
+    delays, sent, output = random.Random(0), 0, []
+    try:
+        for line in child.stdout:
+            output.append(line)
+            if line == "ready\n":
+                # Julia takes presses that come faster than this as an order to force its way out.
+                time.sleep(delays.uniform(0.5, 0.7))
+                child.send_signal(signal.SIGINT)
+                sent += 1
+        assert (child.wait(), sent) == (0, 20), "".join(output)[-6000:]
+    finally:
+        watchdog.cancel()
+        child.kill()
+
+
+@linux_only
+@pytest.mark.parametrize("host", PYTHON_HOSTS)
+def test_a_python_driver_that_leaks_into_julia_is_bounded_with_no_settings(host):
+    code = """
+    import psutil, torch, pybridge
+    leak = pybridge.seval("x -> (keep(x); nothing)")
+    leak(torch.ones(1))
+    process = psutil.Process()
+    before = process.memory_info().rss
+    print(max(leak(torch.ones(10**6)) or process.memory_info().rss for _ in range(1000)) - before)
+    """
+    assert int(run_python(code, host=host).stdout) < 400 * 2**20
+
+
+def test_reclaim_says_what_each_stage_freed():
+    pybridge.reclaim()
+    pybridge.seval("x -> (global old = keep(x); GC.gc(); GC.gc(); nothing)")(torch.ones(10**7))
+    pybridge.seval("old = nothing")
+    cycle = [torch.ones(2 * 10**7)]
+    cycle.append(cycle)
+    del cycle
+    result = pybridge.reclaim()
+    assert result.stages["python"] == pytest.approx(8 * 10**7, rel=0.1)
+    assert result.stages["julia_full"] == pytest.approx(4 * 10**7, rel=0.1)
+    assert result.freed_bytes == sum(result.stages.values()) - result.stages["caches"]
+    assert "python 7" in str(result)
+
+
+def test_cleaning_up_starts_neither_julia_nor_cuda():
+    code = """
+    import gc, weakref, torch, pybridge
+    gc.disable()
+    pybridge.govern(budget="50 MB")
+    assert not pybridge.maybe_reclaim()
+    cycle = [torch.ones(10**8)]
+    cycle.append(cycle)
+    watch = weakref.ref(cycle[0])
+    del cycle
+    assert pybridge.maybe_reclaim() and watch() is None
+    pybridge.reclaim()
+    assert not torch.cuda.is_initialized()
+    """
+    run_python(code, env={"PYBRIDGE_JULIA": "nowhere"})
+
+
+def test_reclaim_on_another_thread_leaves_julia_alone():
+    pybridge.seval("1")
+    before, results = pybridge.stats(), []
+    thread = threading.Thread(target=lambda: results.append(pybridge.reclaim()), daemon=True)
+    thread.start()
+    thread.join(60)
+    assert results[0].stages["julia_full"] == 0
+    assert pybridge.stats()["full_collections"] == before["full_collections"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_reclaim_empties_a_devices_cache():
+    pybridge.reclaim()
+    before = torch.cuda.memory_reserved()
+    cycle = [torch.ones(10**8, device="cuda")]
+    cycle.append(cycle)
+    del cycle
+    assert pybridge.reclaim().freed_bytes >= 4 * 10**8
+    assert torch.cuda.memory_reserved() == before
+
+
+def test_the_benchmark_runs():
+    need_julia_package("PythonCall")
+    options = ["--steps=10", "--workloads=mlp", "--ways", "torch", "govern"]
+    done = run(
+        [sys.executable, "-m", "benchmarks.governor", *options], cwd=ROOT, env={"COLUMNS": 200}
+    )
+    assert "govern!()" in done.stdout and "pure PyTorch" in done.stdout
