@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pybridge._governor.out_of_memory import retry_on_oom
+from pybridge._governor.out_of_memory import is_out_of_memory, retry_on_oom
 from pybridge._objective.checkpoint import BufferCheckpoint, RandomCheckpoint
 from pybridge._objective.checks import check_loss, trainable_parameters
 from pybridge._objective.flat import FlatWeights, Place, whole
@@ -118,16 +118,17 @@ class Engine:
         return retry_on_oom(lambda: self._attempt(batch))
 
     def _attempt(self, batch: tuple[Any, ...]) -> float:
-        """One try, which leaves no trace if it fails."""
+        """One try, which leaves the model as it was if it fails."""
         bound = self._bound
         modules = list(bound.model.modules())
         bound.sync(modules)
-        checkpoints = BufferCheckpoint(modules), RandomCheckpoint(bound.flat.data.device)
+        buffers, generators = BufferCheckpoint(modules), RandomCheckpoint(bound.flat.data.device)
         try:
             return bound.evaluate(batch)
-        except BaseException:
-            for checkpoint in checkpoints:
-                checkpoint.restore()
+        except BaseException as error:
+            buffers.restore()
+            if is_out_of_memory(error):  # any other error might only recur with the same draws
+                generators.restore()
             raise
         finally:
             # Now, not at the next call: by then the optimiser has stepped, and taking in what

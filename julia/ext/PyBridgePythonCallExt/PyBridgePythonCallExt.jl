@@ -30,15 +30,12 @@ end
 
 PyBridge.isreleasable(::Py) = true
 
-"`pybuiltins.None` and its like are single wrappers that all of PythonCall shares."
-function isshared(x::Py)
-    builtins = PythonCall.pybuiltins
-    return any(i -> getfield(builtins, i) === x, 1:nfields(builtins))
-end
+"`pybuiltins.None` and its like: single wrappers that all of PythonCall uses."
+const SHARED = Base.IdSet{Any}()
 
 function PyBridge.release!(x::Py)
     PyBridge.enter_python()
-    isshared(x) && return nothing
+    x in SHARED && return nothing
     tombstone = PythonCall.pynew(PythonCallPtr(PyBridge.incref(PyBridge.tombstone())))
     disable_sigint() do
         # a null `Py` would crash whatever touched it
@@ -52,6 +49,8 @@ include("call_hook.jl")
 
 function __init__()
     PyBridge.offer_python(PythonCall.python_library_handle())
+    builtins = PythonCall.pybuiltins
+    union!(SHARED, getfield(builtins, name) for name in names(builtins; all = true))
     push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)
     push!(PyBridge.CALL_HOOKS, set_hook)
     return nothing

@@ -1,0 +1,37 @@
+"""Every Python and Julia example in the manual runs, each in a fresh process."""
+
+import re
+
+import pytest
+from children import ROOT, need_julia_package, run_julia, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(language, code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, (language, code) in enumerate(
+        re.findall(r"```(python|julia)\n(.*?)```", page.read_text(), re.DOTALL), start=1
+    )
+]
+
+
+@pytest.mark.parametrize(("language", "code"), EXAMPLES)
+def test_example(language, code, tmp_path):
+    assert "assert " in code, "an example checks its own result"
+    if language == "python":
+        run_python(code)
+        return
+    packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {"PyBridge"}
+    for name in sorted(packages):
+        need_julia_package(name)
+    script = tmp_path / "example.jl"
+    script.write_text(code)
+    run_julia(script, host="pythoncall" if packages else "direct")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target).read_text()
+        headings = {h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)}
+        assert not anchor or anchor in headings
