@@ -33,5 +33,7 @@ def test_example(language, code, tmp_path):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target).read_text()
-        headings = {h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)}
+        headings = {
+            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        }
         assert not anchor or anchor in headings

@@ -17,6 +17,7 @@ class Process:
     def __init__(self, *, budget=None, eager=False, limit=64 * GIB, exact=True):
         self.live = self.young = self.old = self.peak = self.resident = 0
         self.now = self.collecting = 0.0
+        self.seconds, self.seconds_per_byte = dict(SECONDS), 0
         self.counts = collections.Counter()
         self._limit, self._exact = limit, exact
         budget = budget and parse_budget(budget)
@@ -34,11 +35,12 @@ class Process:
         action = self._policy.decide(self._read(), self.now, end_of_step=end_of_step)
         while action is not Action.NOTHING:
             self.counts[action] += 1
+            seconds = self.seconds[action] + self.young * self.seconds_per_byte
             self.young = 0
             self.old *= action is Action.MINOR
             started = self.now
-            self.now += SECONDS[action]
-            self.collecting += SECONDS[action]
+            self.now += seconds
+            self.collecting += seconds
             action = self._policy.after(action, self._read(), started, self.now)
 
     def run(self, steps, *, working=0, garbage=0, old=0, grows=0, seconds=0.05):
@@ -110,3 +112,16 @@ def test_a_signal_that_never_falls_does_not_ratchet():
     process = Process(eager=True, exact=False).run(200, working=90 * MIB, garbage=10 * MIB)
     early = process.peak
     assert process.run(5000, working=90 * MIB, garbage=10 * MIB).peak == early < 200 * MIB
+
+
+def test_slow_minor_collections_are_spaced_out():
+    process = Process(eager=True)
+    process.seconds[Action.MINOR] = 0.02
+    process.run(4000, garbage=10 * MIB)
+    assert process.collecting <= 0.05 * process.now
+
+
+def test_collections_that_are_no_cheaper_in_bulk_are_not():
+    process = Process(eager=True)
+    process.seconds_per_byte = 0.002 / MIB
+    assert process.run(20_000, garbage=MIB, seconds=0.03).peak < 40 * MIB

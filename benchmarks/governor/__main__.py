@@ -1,13 +1,18 @@
 """Run each workload each way, in fresh processes, and print ratios to pure PyTorch.
 
+The ways of one workload run at once, on one core where the system allows that, and are timed in CPU
+time, so that a change in the machine's speed reaches them all alike.
+
 JULIA_PROJECT must name a project that has PythonCall.
 """
 
 import argparse
 import json
 import os
+import queue
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +38,16 @@ GOVERNED = ("torch", "govern", "scope")
 WORKLOADS = {
     "conv": ("conv net", tuple(WAYS), 1),
     "mlp": ("tiny MLP", tuple(WAYS), 20),
-    "held": ("results held across steps", (*GOVERNED, "minor"), 1),
+    "held": ("results held across steps", GOVERNED, 1),
     "functional": ("no nn.Module", GOVERNED, 1),
     "compiled": ("torch.compile", GOVERNED, 1),
     "live": ("1 GiB live, 128 MiB budget", ("govern",), 1),
 }
+Results = dict[tuple[str, str], Any]
 MOST_STEPS = 100  # where a way is very slow, or would take gigabytes
 
 
-def run(workload: str, way: str, steps: int) -> Any:
+def start(workload: str, way: str, steps: int) -> subprocess.Popen[str]:
     if way == "full" or (way == "none" and workload != "mlp"):
         steps = min(steps, MOST_STEPS)
     command: list[object] = [sys.executable, HERE / "torch_loop.py", workload, steps]
@@ -53,17 +59,36 @@ def run(workload: str, way: str, steps: int) -> Any:
         "JULIA_LOAD_PATH": os.pathsep.join(("@", "@v#.#", str(package_folder()), "@stdlib")),
         "JULIA_PYTHONCALL_EXE": sys.executable,
         "JULIA_CONDAPKG_BACKEND": "Null",
+        "OPENBLAS_NUM_THREADS": "1",
+        "JULIA_NUM_THREADS": "1",
         "PYBRIDGE_GOVERNOR": "on" if way in ("govern", "scope") else "off",
     }
-    child = subprocess.run(
-        list(map(str, command)), env=environment, capture_output=True, text=True, check=False
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, text=True
     )
-    if child.returncode != 0:
-        sys.exit(f"{child.stderr}\n{workload} with {WAYS[way]} failed. {__doc__.splitlines()[-1]}")
-    return json.loads(child.stdout.splitlines()[-1])
 
 
-def table_of(results: dict[tuple[str, str], Any]) -> Table:
+def run(workload: str, ways: list[str], steps: int, cores: queue.Queue[int]) -> Results:
+    core = cores.get()
+    children = {way: start(workload, way, steps * WORKLOADS[workload][2]) for way in ways}
+    try:
+        for way, child in children.items():
+            if child.stdout is None or child.stdout.readline() != "ready\n":
+                sys.exit(f"{workload} with {WAYS[way]} did not start. {__doc__.splitlines()[-1]}")
+            if hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(child.pid, {core})
+        for child in children.values():
+            print(file=child.stdin, flush=True)
+        outputs = {way: child.communicate()[0] for way, child in children.items()}
+        return {(workload, way): json.loads(output) for way, output in outputs.items()}
+    finally:
+        for child in children.values():
+            child.kill()
+        cores.put(core)
+
+
+def table_of(results: Results) -> Table:
     headings = ("steps", "peak MiB", "ratio", "drift MiB", "ms/step", "ratio", "collector")
     table = Table("workload", "way", *headings)
     for (workload, way), result in results.items():
@@ -93,11 +118,19 @@ def main() -> None:
     if options.steps < 10 or options.steps % 10:
         parser.error("--steps must be a positive multiple of 10")
 
-    runs = [(w, way) for w in options.workloads for way in WORKLOADS[w][1] if way in options.ways]
-    results = {
-        (workload, way): run(workload, way, options.steps * WORKLOADS[workload][2])
-        for workload, way in tqdm(runs, disable=None)
-    }
+    cores: queue.Queue[int] = queue.Queue()
+    for core in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else [0]:
+        cores.put(core)
+
+    def measure(workload: str) -> Results:
+        ways = [way for way in WORKLOADS[workload][1] if way in options.ways]
+        return run(workload, ways, options.steps, cores)
+
+    results: Results = {}
+    with ThreadPoolExecutor(min(cores.qsize(), 2)) as pool:
+        measured = pool.map(measure, options.workloads)
+        for result in tqdm(measured, total=len(options.workloads), disable=None):
+            results |= result
     Console().print(table_of(results))
     if options.json:
         rows = [{"workload": w, "way": way, **result} for (w, way), result in results.items()]

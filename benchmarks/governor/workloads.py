@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +64,9 @@ class Meter:
         self._python_gc_seconds = 0.0
         gc.callbacks.append(self._time_collection)
         reset_peak()
-        self._started = time.perf_counter()
+        print("ready", flush=True)
+        sys.stdin.readline()  # until the other ways are ready too
+        self._started, self._started_cpu = time.perf_counter(), time.process_time()
 
     def _time_collection(self, phase: str, _info: object) -> None:
         self._python_gc_seconds += time.perf_counter() * (-1 if phase == "start" else 1)
@@ -77,7 +80,7 @@ class Meter:
         result = {
             "steps": steps,
             "loss": loss,
-            "step_ms": 1000 * seconds / steps,
+            "step_ms": 1000 * (time.process_time() - self._started_cpu) / steps,
             "peaks_mib": self._peaks,
             "collector_share": (julia_gc_seconds + self._python_gc_seconds) / seconds,
         }

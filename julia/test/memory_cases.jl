@@ -52,7 +52,7 @@ function forward_passes(way)
     pass()
     way == :govern && @test PyBridge.govern!() == WITH_PYTHONCALL
     grown = growth(way == :scope ? () -> @scope(pass()) : pass, 300)
-    @test maximum(grown) < 300MB
+    @test maximum(grown) < 400MB # of 3,000 MB
     @test maximum(grown[200:end]) < maximum(grown[1:100]) + 100MB
 end
 

@@ -12,6 +12,7 @@ memory is highest, so the baseline includes the step's own working set.
 import collections
 import enum
 import math
+import statistics
 from dataclasses import dataclass
 
 from pybridge._governor.budget import Budget
@@ -64,6 +65,23 @@ class _Account:
         self._opens_at = since + (ended - started) / self._share
 
 
+class _MinorCost:
+    """How much of a minor collection's time could be saved by running fewer."""
+
+    def __init__(self) -> None:
+        self._recent = collections.deque([0.0] * 5, maxlen=5)
+        self._per_byte_when_small: collections.deque[float] = collections.deque(maxlen=3)
+
+    def of(self, seconds: float, freed: int) -> float:
+        self._recent.append(seconds)
+        if FRUITFUL <= freed <= 2 * HEADROOM:
+            self._per_byte_when_small.append(seconds / freed)
+        elif freed > HEADROOM and seconds / freed > min(self._per_byte_when_small or [1]) / 1.5:
+            return 0  # no cheaper in bulk, as with many tiny tensors: waiting only takes memory
+        # One that was held up, or had to compile, must not hold the next ones back.
+        return statistics.median(self._recent)
+
+
 class Policy:
     """The decisions for one pool.
 
@@ -84,7 +102,8 @@ class Policy:
         self._fulls = _Account(FULL_SHARE, now + FIRST_FULL_SECONDS / FULL_SHARE, credit=0)
         self._headroom = HEADROOM
         self._rising_floors = 0
-        self._garbage_rate: float | None = None
+        self._garbage_rate = 0.0
+        self._minor_cost = _MinorCost()
         self._last_step = first.used
         self._leaky_steps = 0
         self._window_peak = self._window_length = 0
@@ -173,8 +192,7 @@ class Policy:
         return Action.NOTHING
 
     def _after_minor(self, reading: Reading, freed: int, started: float, ended: float) -> Action:
-        if self._garbage_rate is not None:  # the first one also pays for compiling
-            self._minors.charge(started, ended)
+        self._minors.charge(ended - self._minor_cost.of(ended - started, freed), ended)
         self._eager |= freed >= FRUITFUL or not reading.exact
         elapsed, self._last_minor = started - self._last_minor, started
         rise = reading.used - self._floors[-1]

@@ -129,12 +129,15 @@ end
 
 "The addresses of the bytes that `layout` spans."
 function span(layout::Layout)
+    isempty(layout) && return UnitRange{UInt}(1, 0)
     offsets = extent(layout.size, layout.strides)
     bytes = elsize(layout)
     start = layout.address + Base.checked_mul(first(offsets), bytes) % UInt
-    nbytes = Base.checked_mul(Base.checked_length(offsets), bytes)
-    return range(start; length = nbytes)
+    total = Base.checked_mul(Base.checked_length(offsets), bytes)
+    return UnitRange{UInt}(start, start + total % UInt - 1)
 end
+
+nbytes(layout::Layout) = Int(length(span(layout)))
 
 "Whether the elements lie as those of an `Array` do."
 function ispacked(layout::Layout)

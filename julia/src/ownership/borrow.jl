@@ -34,7 +34,7 @@ function borrow_from(producer::PyPtr, scope::Scope)
             rethrow()
         end
         held = storage == py.None ? NULL : incref(storage)
-        new_handle(Lease(scope, taken, held, length(DLPack.span(layout))), layout)
+        new_handle(Lease(scope, taken, held, DLPack.nbytes(layout)), layout)
     end
 end
 
@@ -51,9 +51,9 @@ end
 function checked_layout(taken::DLPack.Export, offer::PyPtr)
     layout = DLPack.layout(taken; writable = item(offer, 3) == py.True)
     item(offer, 2) == py.None && return layout
-    start, nbytes = as_int(item(offer, 4)), as_int(item(offer, 5))
-    if !isempty(layout) &&
-            !issubset(DLPack.span(layout), range(start % UInt; length = nbytes))
+    start, nbytes = as_int(item(offer, 4)) % UInt, as_int(item(offer, 5)) % UInt
+    span = DLPack.span(layout)
+    if !isempty(span) && (first(span) < start || last(span) >= start + nbytes)
         DLPack.malformed(
             "elements outside its storage, as after a failed or a shrinking resize",
         )
