@@ -56,7 +56,7 @@ class Process:
 
 
 def test_a_loop_that_leaks_nothing_is_never_collected():
-    process = Process().run(2, grows=40 * MIB).run(5000, working=100 * MIB)
+    process = Process().run(1, grows=90 * MIB).run(1, grows=20 * MIB).run(5000, working=100 * MIB)
     assert not process.counts
 
 

@@ -24,8 +24,6 @@ FRUITFUL = 4 * MIB  # freed by one collection
 MINOR_SHARE = 0.03  # of wall time
 FULL_SHARE = 0.015
 FIRST_FULL_SECONDS = 0.1  # assumed until one has been timed
-LEAKY_STEPS = 3  # in a row, each larger by `LEAKY_GROWTH`, make a leak likely
-LEAKY_GROWTH = MIB
 FASTEST_GROWTH = 5e9  # bytes a second
 FLOORS = 4  # collections that the baseline remembers
 WINDOW = 256  # readings below the baseline, after which it comes down
@@ -82,6 +80,23 @@ class _MinorCost:
         return statistics.median(self._recent)
 
 
+class _LeakDetector:
+    """Tells a leak from a warm-up, without collecting, by the use at the end of each step."""
+
+    def __init__(self, used: int) -> None:
+        self._last = used
+        self._rises: list[int] = []
+
+    def step_ended(self, used: int) -> None:
+        rise, self._last = used - self._last, used
+        self._rises = [*self._rises[-2:], rise] if rise >= MIB else []
+
+    def sees_leak(self) -> bool:
+        """After three rises in a row, or two that are alike, as a warm-up's are not."""
+        rises = self._rises
+        return len(rises) == 3 or (len(rises) == 2 and math.isclose(*rises, rel_tol=0.05))
+
+
 class Policy:
     """The decisions for one pool.
 
@@ -104,8 +119,7 @@ class Policy:
         self._rising_floors = 0
         self._garbage_rate = 0.0
         self._minor_cost = _MinorCost()
-        self._last_step = first.used
-        self._leaky_steps = 0
+        self._detector = _LeakDetector(first.used)
         self._window_peak = self._window_length = 0
         self._last_minor = now
         self._period = math.inf
@@ -142,7 +156,7 @@ class Policy:
         baseline = max(self._floors)
         if self._room(reading) < 0:
             return Action.MINOR
-        suspected = self._eager or self._leaky_steps >= LEAKY_STEPS
+        suspected = self._eager or self._detector.sees_leak()
         grown = used > baseline + self._headroom_now()
         overdue = now - self._last_minor >= self._period
         if suspected and (grown or overdue) and self._minors.is_open(now):
@@ -154,9 +168,7 @@ class Policy:
 
     def _watch(self, used: int, end_of_step: bool) -> None:
         if end_of_step:
-            rose = used - self._last_step >= LEAKY_GROWTH
-            self._leaky_steps = self._leaky_steps + 1 if rose else 0
-            self._last_step = used
+            self._detector.step_ended(used)
         self._window_peak = max(self._window_peak, used)
         self._window_length += 1
         if self._window_length == WINDOW:
@@ -172,14 +184,15 @@ class Policy:
     def start_from(self, reading: Reading) -> None:
         """Take note of a `reclaim` that the user asked for."""
         self._settle_at(reading.used)
-        self._clean = self._last_step = reading.used
+        self._clean = reading.used
+        self._detector = _LeakDetector(reading.used)
         self._origin = min(self._origin, reading.used)
 
     def after(self, action: Action, reading: Reading, started: float, ended: float) -> Action:
         """Learn from a collection, whichever pool asked for it, and say what should follow."""
-        used = self._last_step = reading.used
+        used = reading.used
         self._origin = min(self._origin, used)
-        self._leaky_steps = 0
+        self._detector = _LeakDetector(used)
         freed, self._at_last_decision = self._at_last_decision - used, used
         if action is Action.MINOR:
             return self._after_minor(reading, freed, started, ended)
