@@ -31,6 +31,14 @@
         @test @scope borrow(PyArray(PythonCall.pyimport("numpy").arange(3))) == 0:2
     end
 
+    @testset "a PyArray is never released" begin
+        array = PyArray(pytorch.arange(100_000.0).numpy())
+        @test_throws "Use `borrow`" release!(array)
+        release!([array])
+        churn(100_000)
+        @test array == 0:99_999
+    end
+
     @testset "a loss in Julia gets Py values from a Py model" begin
         model = PythonCall.pyimport("fixtures").linear_model()
         obj = Objective(model, (model, x) -> ((model(x) - 1)^2).sum())

@@ -45,6 +45,12 @@ function PyBridge.release!(x::Py)
     return PythonCall.pydel!(tombstone)
 end
 
+function PyBridge.release!(::PyArray)
+    throw(PyBridge.ExchangeError(
+        "a PyArray cannot be released, because nothing checks its later use. Use `borrow`.",
+    ))
+end
+
 include("call_hook.jl")
 
 function __init__()

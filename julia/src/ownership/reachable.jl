@@ -20,7 +20,7 @@ const Unwalked = Union{
 reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root)
 
 "The `wanted` values in `root`: in its elements and fields, so in views, dicts and closures too."
-function reachable(wanted, @nospecialize(root))
+function reachable(wanted, @nospecialize(root); inside = Returns(true))
     found = Any[]
     (isbits(root) || root isa Unwalked) && return found
     seen = Base.IdSet{Any}()
@@ -34,6 +34,8 @@ function reachable(wanted, @nospecialize(root))
         end
         if wanted(value)
             push!(found, value)
+        elseif !inside(value)
+            continue
         elseif value isa Buffer
             isbitstype(eltype(value)) || push_elements!(pending, value)
         else

@@ -109,8 +109,8 @@ Release every handle and `Object` made while `expr` runs, in called functions to
 too. Those in the value of `expr`, or in a `return`, pass to the enclosing scope; those given to
 [`keep`](@ref) leave all scopes. A loop is scoped once per iteration and a function once per call.
 
-Then [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task,
-and never touches a PythonCall `Py`.
+Then [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task, and never touches a
+PythonCall `Py`.
 """
 macro scope(ex)
     if Meta.isexpr(ex, (:for, :while))
@@ -154,14 +154,19 @@ end
 """
     release!(x)
 
-Let go of the handles, `Object`s, `Objective`s and PythonCall or PyCall objects in `x` now. Later
-use of them, or of any view or reshape of them, throws. Releasing twice does nothing.
+Let go of `x` now: a handle, an `Object`, an `Objective`, a PythonCall or PyCall object, or those
+in a tuple, an array or a dict. Later use of them, or of any view or reshape of them, throws.
+Releasing twice does nothing.
 
 A handle or an `Object` may be released on a thread that does not own Python: its memory goes back
 at the owner's next bridge call.
 """
-release!(@nospecialize(x)) = foreach(release!, reachable(isreleasable, x))
-release!(lease::Lease) = end_lease!(lease)
+function release!(@nospecialize(x))
+    # Not in just any struct: one such as `PyArray` keeps a bare pointer beside its `Py`.
+    iscontainer(value) = value isa Union{Tuple, NamedTuple, Pair, Buffer, Dict}
+    foreach(release!, reachable(isreleasable, x; inside = iscontainer))
+    return foreach(end_lease!, reachable_leases(x))
+end
 
 "Whether `x` has a `release!` method of its own. Extensions add their package's wrappers."
-isreleasable(@nospecialize(x)) = x isa Union{Lease, Objective}
+isreleasable(@nospecialize(x)) = x isa Objective
