@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pybridge import __version__
 from pybridge._errors import SetupError
+from pybridge._hosts.doctor import doctor
 from pybridge._hosts.install import setup
 from pybridge._hosts.locate import package_folder
 
@@ -24,11 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="store_true",
         help="also prepare juliacall's environment (needs Julia's package registry)",
     )
+    commands.add_parser("doctor", help="say what would be used, and check that it works")
     commands.add_parser("julia-path", help="print the folder of the Julia package, for Pkg.develop")
     options = parser.parse_args(arguments)
     try:
         if options.command == "setup":
             setup(juliacall=options.juliacall)
+        elif options.command == "doctor":
+            return 0 if doctor() else 1
         else:
             print(package_folder())
     except SetupError as error:

@@ -9,6 +9,8 @@ from pybridge._governor.ladder import Reclaimed, Steps
 from pybridge._governor.out_of_memory import holders, is_out_of_memory
 from pybridge._governor.pressure import check, checks_automatically, govern, reclaim_steps
 from pybridge._objective import Objective, new_engine
+from pybridge._report.leaks import LeakCheck
+from pybridge._report.report import report
 from pybridge._runtime import connect
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ __all__ = [
     "JuliaSymbol",
     "JuliaValue",
     "KeyboardInterrupt",
+    "LeakCheck",
     "Objective",
     "advance",
     "check",
@@ -31,6 +34,7 @@ __all__ = [
     "objective_around",
     "passed_through_julia",
     "reclaim_steps",
+    "report_for_julia",
     "set_budget",
 ]
 
@@ -62,3 +66,8 @@ def advance(steps: Steps[Any], answer: int | None) -> Any:
 
 def set_budget(enabled: bool, budget: Any) -> None:
     govern(enabled, budget=budget)
+
+
+def report_for_julia() -> tuple[Any, ...]:
+    taken = report()
+    return list(taken.devices), list(taken.holders), str(taken), taken._repr_html_()

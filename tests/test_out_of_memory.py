@@ -89,7 +89,7 @@ def test_a_second_failure_says_what_holds_the_memory_and_the_model_is_intact():
     with pytest.raises(RuntimeError, match="can't allocate memory") as caught:
         pybridge.retry_on_oom(lambda: objective(too_much, lambda: None))
     assert str(caught.value).count("What holds it") == 1
-    assert f"114.4 MiB: Tensor {tuple(hoard.shape)}" in str(caught.value)
+    assert "hoard" in str(caught.value) and f"{hoard.nbytes / 2**20:.1f} MiB" in str(caught.value)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert objective(lambda: None, lambda: None) > 0
 

@@ -88,3 +88,15 @@ def test_juliacall_without_a_registry_says_so_and_leaves_the_direct_host(bare):
 def test_juliacall_with_a_project_of_its_own(bare):
     env = bare | python_host("juliacall") | {"PYBRIDGE_JULIA": find_julia().executable}
     assert "(juliacall host)" in pybridge_command("setup", "--juliacall", env=env).stdout
+
+
+def test_doctor_on_a_working_machine():
+    output = pybridge_command("doctor", env={"PYBRIDGE_HOST": "direct"}).stdout
+    assert "direct, because PYBRIDGE_HOST says so" in output
+    assert find_julia().version in output and "came back" in output and "FAULT" not in output
+
+
+def test_doctor_names_each_fault(bare):
+    output = pybridge_command("doctor", env=bare | {"PYBRIDGE_BUDGET": "big"}, status=1).stdout
+    assert "FAULT Julia       found no Julia" in output
+    assert "FAULT settings    PYBRIDGE_BUDGET cannot be 'big'" in output

@@ -1,5 +1,6 @@
-"""Python exceptions, made ready for Julia to hold."""
+"""Python's exceptions and stack, made ready for Julia to hold."""
 
+import sys
 import traceback
 
 
@@ -35,3 +36,12 @@ def clear_frames(error: BaseException) -> None:
 
 def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+def caller() -> str | None:
+    """The innermost running line outside the bridge."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("pybridge.", "_pybridge_", "contextlib")):
+            return f"{frame.f_code.co_filename}:{line}"
+    return None

@@ -42,6 +42,12 @@ include("python/entry.jl")
 include("governor/reclaim.jl")
 include("governor/pressure.jl")
 include("governor/out_of_memory.jl")
+
+include("report/tracing.jl")
+include("report/report.jl")
+
 include("precompile.jl")
+
+__init__() = trace!(get(ENV, "PYBRIDGE_TRACE", "") ∉ ("", "0"))
 
 end

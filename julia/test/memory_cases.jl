@@ -116,7 +116,11 @@ function out_of_memory()
 
     PyBridge.reclaim()
     kept = keep(borrow(block(500)))
-    @test_throws ["MemoryExhaustedError", "can't allocate", "476.8 MiB in 1 tensors"] begin
+    @test_throws [
+        "MemoryExhaustedError",
+        "can't allocate",
+        r"a Julia handle +cpu +476.8 MiB",
+    ] begin
         PyBridge.retry_on_oom(() -> allocate(500))
     end
     @test_throws PyBridge.MemoryExhaustedError PyBridge.retry_on_oom(

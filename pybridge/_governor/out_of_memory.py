@@ -1,16 +1,15 @@
 """Recognising an allocation failure, trying once more, and saying what holds the memory."""
 
-import gc
 import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from pybridge import _runtime
 from pybridge._errors import JuliaError
 from pybridge._governor import readings
 from pybridge._governor.budget import format_bytes
 from pybridge._governor.limits import host_limit
 from pybridge._governor.pressure import reclaim
+from pybridge._report.report import report
 
 T = TypeVar("T")
 
@@ -72,43 +71,11 @@ def _explain(error: Exception) -> None:
 def holders() -> str:
     """What holds the memory now."""
     capacity, room = host_limit()
-    lines = [
-        f"host: {format_bytes(readings.resident_bytes())} resident, "
-        f"{format_bytes(room)} left of {format_bytes(capacity)}"
-    ]
-    for index, (allocated, reserved) in readings.device_use().items():
-        use = f"{format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved"
-        lines.append(f"device {index}: {use}")
-    if _runtime.can_enter():
-        ledger = _runtime.request("stats")
-        lines.append(
-            f"held by Julia's handles: {format_bytes(ledger.borrowed_bytes)} in {ledger.borrowed} "
-            f"tensors; Julia's arrays held by Python: {format_bytes(ledger.lent_bytes)}"
-        )
     try:
-        lines += _largest_tensors()
+        table = str(report())
     except MemoryError:
-        lines.append("(too little memory is left to list the tensors)")
-    cure = "Release or delete what is no longer needed, or use a smaller batch."
-    return "\n  ".join([f"{_HEADING} What holds it:", *lines]) + f"\n{cure}"
-
-
-def _largest_tensors(count: int = 5) -> list[str]:
-    torch = readings.loaded_torch()
-    if torch is None:
-        return []
-    storages: dict[tuple[str, int], tuple[int, str]] = {}
-    for tensor in gc.get_objects():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
-            continue
-        try:
-            storage = tensor.untyped_storage()
-            name = f"{type(tensor).__name__} {tuple(tensor.shape)}, {tensor.dtype}, {tensor.device}"
-            storages[str(tensor.device), storage.data_ptr()] = storage.nbytes(), name
-        except RuntimeError:  # sparse, nested or wrapped: no one storage
-            continue
-    live = sorted(storages.values(), reverse=True)
-    return [
-        f"live tensors: {format_bytes(sum(size for size, _ in live))} in {len(live)} storages",
-        *(f"  {format_bytes(size)}: {name}" for size, name in live[:count]),
-    ]
+        table = "(Too little memory is left to find the holders.)"
+    return (
+        f"{_HEADING} The host has {format_bytes(room)} left of {format_bytes(capacity)}. "
+        f"What holds it:\n{table}\nFree what is no longer needed, or use a smaller batch."
+    )

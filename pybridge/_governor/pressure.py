@@ -8,7 +8,7 @@ import time
 from pybridge._governor.budget import Budget, parse_budget
 from pybridge._governor.ladder import Reclaimed, Steps, drive, ladder
 from pybridge._governor.policy import Action, Policy, Reading
-from pybridge._governor.readings import Gauges
+from pybridge._governor.readings import Gauges, keep_freed_pages
 
 # Automatic checks take about 1% of the time, or up to 6% when memory is growing fast.
 _LONGEST_WAIT, _SHORTEST_WAIT = 100, 16  # times a check's own cost
@@ -49,6 +49,7 @@ class _Governor:
             self._costs.append(time.perf_counter() - began)
             collected = action is not Action.NOTHING
             while action is not Action.NOTHING:
+                keep_freed_pages()
                 started = time.monotonic()
                 if action is Action.LADDER:
                     yield from ladder()

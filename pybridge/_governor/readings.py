@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -67,6 +68,25 @@ def trim_host() -> None:
     """Give the C allocator's free pages back to the system."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """Stop glibc from returning each burst of collected garbage to the system.
+
+    The next step would fault those pages in again, at up to a fifth of its time. The settings of a
+    user who has tuned malloc are left alone.
+    """
+    tuned = any(name.startswith("MALLOC_") and name != "MALLOC_PERTURB_" for name in os.environ)
+    if (
+        hasattr(_libc, "mallinfo2")
+        and not tuned
+        and "malloc" not in os.getenv("GLIBC_TUNABLES", "")
+    ):
+        trim_threshold, mmap_threshold = -1, -3
+        _libc.mallopt(trim_threshold, 2**28)
+        # Setting one freezes the other, so put it where glibc would have raised it to.
+        _libc.mallopt(mmap_threshold, 2**25)
 
 
 def device_use() -> dict[int, tuple[int, int]]:

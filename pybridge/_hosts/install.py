@@ -110,12 +110,15 @@ def _prepare_juliacall(julia: Julia) -> None:
 
 def _check_round_trip(host: str, julia: Julia) -> None:
     _say(f"precompiling PyBridge, and sending a tensor to Julia and back ({host} host)")
-    code = "from pybridge._hosts.install import round_trip; round_trip()"
-    if not _python(code, PYBRIDGE_HOST=host, PYBRIDGE_JULIA=str(julia.executable)):
+    if not try_round_trip({"PYBRIDGE_HOST": host, "PYBRIDGE_JULIA": str(julia.executable)}):
         raise SetupError(
             f"the round trip through the {host} host failed; the reason is above. Mend that, or "
             "choose another Julia with PYBRIDGE_JULIA, and run `pybridge setup` again."
         )
+
+
+def try_round_trip(environment: dict[str, str]) -> bool:
+    return _python("from pybridge._hosts.install import round_trip; round_trip()", **environment)
 
 
 def _python(code: str, **environment: str) -> bool:

@@ -107,30 +107,36 @@ def python_keeps_its_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def settle_openssl(julia: Julia, *, needed: bool) -> None:
+def settle_openssl(julia: Julia, *, needed: bool) -> str | None:
     """Load a libcurl that works with Python's OpenSSL, before Julia asks for one.
 
     A process has one libssl.so.3. If Python's is older than Julia's, Julia's libcurl fails to
     load, and that kills Julia 1.10 at its start and stops `using Pkg` in later versions. The
     system's libcurl matches the system's OpenSSL, and Julia takes whichever is loaded.
+
+    Returns a description of the clash, if there is one.
     """
     folder = julia.library.parent
     bundled = [p for p in (folder / "julia/libcurl.so.4", folder / "libcurl.so.4") if p.is_file()]
     if not bundled:
-        return
+        return None
     with contextlib.suppress(ImportError):
         import ssl  # noqa: F401 (first, so that Python keeps its own OpenSSL and certificates)
     try:
         ctypes.CDLL(str(bundled[0]))
-    except OSError as clash:
-        if "OPENSSL_" not in str(clash):
-            return
-        try:
-            ctypes.CDLL("libcurl.so.4")
-        except OSError:
-            if needed:
-                raise SetupError(
-                    f"Julia {julia.version} needs a newer OpenSSL than this Python has loaded "
-                    f"({clash}). Install the system's libcurl (Debian: libcurl4), or start Python "
-                    f"with LD_PRELOAD={bundled[0].with_name('libssl.so.3')}."
-                ) from None
+        return None
+    except OSError as error:
+        if "OPENSSL_" not in str(error):
+            return None
+    clash = f"Julia {julia.version} needs a newer OpenSSL than this Python has loaded"
+    try:
+        ctypes.CDLL("libcurl.so.4")
+        return f"{clash}, so the system's libcurl stands in for Julia's"
+    except OSError:
+        advice = (
+            f"{clash}. Install the system's libcurl (Debian: libcurl4), or start Python with "
+            f"LD_PRELOAD={bundled[0].with_name('libssl.so.3')}."
+        )
+    if needed:
+        raise SetupError(advice)
+    return advice

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+from typing import NamedTuple
 
 from pybridge import _runtime
 from pybridge._errors import SetupError
@@ -25,25 +26,44 @@ def start_julia() -> None:
     atexit.register(_runtime.disconnect, "Julia has shut down. Call it before Python exits.")
 
 
-def _bring_up() -> ctypes.PyDLL:
+class HostChoice(NamedTuple):
+    name: str
+    reason: str
+    juliacall_executable: str | None = None
+
+
+def choose_host() -> HostChoice:
+    """The host that would start Julia in a process that has none yet."""
     forced = os.environ.get("PYBRIDGE_HOST", "")
     if forced not in ("", "direct", "juliacall"):
         raise SetupError(
             f"PYBRIDGE_HOST is {forced!r}. Set it to direct or juliacall, or unset it."
         )
-    executable = None if forced == "direct" else juliacall_host.ready_executable()
+    if forced == "direct":
+        return HostChoice("direct", "PYBRIDGE_HOST says so")
+    executable = juliacall_host.ready_executable()
     if executable is not None:
-        juliacall_host.start(executable)
-        library = libjulia.already_running()
-        if library is None:
-            raise SetupError("juliacall started no Julia. Unset PYTHON_JULIACALL_INIT.")
-        return library
-    if forced == "juliacall":
+        reason = "PYBRIDGE_HOST says so" if forced else "its Julia environment is ready"
+        return HostChoice("juliacall", reason, executable)
+    installed = juliacall_host.is_installed()
+    reason = "juliacall's environment is not ready" if installed else "juliacall is not installed"
+    if forced:
         raise SetupError(
-            "PYBRIDGE_HOST is juliacall, but juliacall is not installed or its Julia environment "
-            "is not ready. Run `pybridge setup --juliacall`, or unset PYBRIDGE_HOST."
+            f"PYBRIDGE_HOST is juliacall, but {reason}. "
+            "Run `pybridge setup --juliacall`, or unset PYBRIDGE_HOST."
         )
-    return _start_directly()
+    return HostChoice("direct", reason)
+
+
+def _bring_up() -> ctypes.PyDLL:
+    executable = choose_host().juliacall_executable
+    if executable is None:
+        return _start_directly()
+    juliacall_host.start(executable)
+    library = libjulia.already_running()
+    if library is None:
+        raise SetupError("juliacall started no Julia. Unset PYTHON_JULIACALL_INIT.")
+    return library
 
 
 def _start_directly() -> ctypes.PyDLL:

@@ -1,7 +1,7 @@
 """One step of an Objective. Python's and Julia's `Objective` are both fronts for this."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -87,7 +87,11 @@ class Engine:
             )
         with torch.inference_mode(False):
             bound = _Bound(model, loss, staged)
-            _close_rivals(bound.flat)
+            close_engines_over(  # a parameter can lie in only one flat vector
+                [slot.parameter for slot in bound.flat.slots.values()],
+                "this Objective was closed when a second Objective took over its model's "
+                "parameters. Use the newer one; one loss function can serve several purposes.",
+            )
             bound.flat.bind()
             bound.take_in_changes()
         self._state: _Bound | str = bound  # or why it is closed
@@ -160,12 +164,8 @@ class Engine:
         return f"{len(data)} parameters of {data.dtype} on {data.device}{staged}"
 
 
-def _close_rivals(flat: FlatWeights) -> None:
-    """A parameter can lie in only one flat vector."""
-    wanted = {id(slot.parameter) for slot in flat.slots.values()}
+def close_engines_over(tensors: Iterable[torch.Tensor], reason: str) -> None:
+    wanted = set(map(id, tensors))
     for engine in list(_open_engines):
         if any(id(slot.parameter) in wanted for slot in engine._bound.flat.slots.values()):
-            engine.close(
-                "this Objective was closed when a second Objective took over its model's "
-                "parameters. Use the newer one; one loss function can serve several purposes."
-            )
+            engine.close(reason)

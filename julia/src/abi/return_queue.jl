@@ -64,10 +64,17 @@ function new_block()
     return block
 end
 
-"Call `f(block)` for each block that has come back. `f` may free it."
+"Call `f(block)` for each block that has come back, and empty the queue. `f` may free it."
 function drain(f)
     unsafe_load(HEAD[], :monotonic) == 0 && return nothing
-    block = Ptr{Cvoid}(unsafe_swap!(HEAD[], UInt(0), :acquire_release))
+    return foreach_block(f, unsafe_swap!(HEAD[], UInt(0), :acquire_release))
+end
+
+"Call `f(block)` for each block that has come back, and leave it queued."
+peek(f) = foreach_block(f, unsafe_load(HEAD[], :acquire))
+
+function foreach_block(f, first::UInt)
+    block = Ptr{Cvoid}(first)
     while block != C_NULL
         next = unsafe_load(Ptr{Ptr{Cvoid}}(block), 2)
         f(block)

@@ -34,7 +34,7 @@ function borrow_from(producer::PyPtr, scope::Scope)
             rethrow()
         end
         held = storage == py.None ? NULL : incref(storage)
-        new_handle(Lease(scope, taken, held, DLPack.nbytes(layout)), layout)
+        new_handle(Lease(scope, taken, held, DLPack.span(layout)), layout)
     end
 end
 

@@ -14,12 +14,44 @@ mutable struct Lease
     holds::Int # one until it is settled, and one for each loan of its memory
     const tensor::DLPack.Export
     const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
+    const address::UInt
     const nbytes::Int
     scope::Union{Nothing, LeaseSet{Lease}} # `nothing` once settled
     slot::Int                              # its place in `scope.leases`
+    entry::Int                             # its place in `LEASES`
     @atomic deferred::Bool
     next_deferred::Union{Nothing, Lease}
+    const made::Any # while tracing, a `Site`
+    released::Any
+
+    # With no arguments, a lease on nothing, for a handle whose memory is Julia's own.
+    function Lease(;
+        tensor = DLPack.NO_EXPORT,
+        object = NULL,
+        address = 0,
+        nbytes = 0,
+        made = nothing,
+    )
+        return new(
+            true,
+            1,
+            tensor,
+            object,
+            address,
+            nbytes,
+            nothing,
+            0,
+            0,
+            false,
+            nothing,
+            made,
+            nothing,
+        )
+    end
 end
+
+"Every lease that has not been given back, for the report."
+const LEASES = Lease[]
 
 const Scope = LeaseSet{Lease}
 
@@ -28,15 +60,22 @@ Scope(parent::Union{Nothing, Scope}) = Scope(Lease[], parent, true, nothing)
 "Holds the leases that last until `release!` or collection."
 const UNSCOPED = Scope(nothing)
 
-"A lease on nothing, for a handle whose memory is Julia's own."
-Lease() = Lease(true, 1, DLPack.NO_EXPORT, NULL, 0, nothing, 0, false, nothing)
-
-"Take over `tensor` and the reference `object`, either of which may be absent."
-function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, nbytes::Int)
-    lease = Lease(true, 1, tensor, object, nbytes, nothing, 0, false, nothing)
+"Take over `tensor`, which spans `span`, and the reference `object`. Either may be absent."
+function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, span::UnitRange{UInt})
+    address, nbytes = isempty(span) ? (UInt(0), 0) : (first(span), Int(length(span)))
+    lease = Lease(; tensor, object, address, nbytes, made = current_site())
     join!(scope, lease)
+    lease.entry = length(push!(LEASES, lease))
     record!(lease, +1)
     return lease
+end
+
+"Remove `lease` from `leases`, in which the field `place` gives each one's index."
+@inline function swap_remove!(leases::Vector{Lease}, lease::Lease, place::Symbol)
+    moved = pop!(leases)
+    moved === lease && return nothing
+    leases[setfield!(moved, place, getfield(lease, place))] = moved
+    return nothing
 end
 
 function join!(scope::Scope, lease::Lease)
@@ -47,11 +86,7 @@ function join!(scope::Scope, lease::Lease)
 end
 
 function leave!(scope::Scope, lease::Lease)
-    moved = pop!(scope.leases)
-    if moved !== lease
-        scope.leases[lease.slot] = moved
-        moved.slot = lease.slot
-    end
+    swap_remove!(scope.leases, lease, :slot)
     lease.scope = nothing
     return nothing
 end
@@ -64,19 +99,22 @@ function move!(lease::Lease, target::Scope)
     return nothing
 end
 
-@inline check_live(lease::Lease) = lease.live ? nothing : throw_released()
+@inline check_live(lease::Lease) = lease.live ? nothing : throw_released(lease)
 
-@noinline function throw_released()
+@noinline function throw_released(lease::Union{Nothing, Lease} = nothing)
     throw(ReleasedError(
         "this handle or Object was released, by `release!`, by the end of its scope, or " *
             "when the call from Python that received it returned. To hold it for longer, " *
-            "call `keep(x)` before then, or take a copy with `Array(x)`.",
+            "call `keep(x)` before then, or take a copy with `Array(x)`." *
+            (lease === nothing ? "" : " " * history(lease)),
     ))
 end
 
 "End Julia's use of `lease`, from any thread."
 function end_lease!(lease::Lease)
+    traced = lease.live && lease.made !== nothing
     lease.live = false
+    traced && (lease.released = current_site())
     return on_owner_thread() ? settle!(lease) : defer!(lease)
 end
 
@@ -89,6 +127,7 @@ end
 
 function drop_hold!(lease::Lease)
     (lease.holds -= 1) == 0 || return nothing
+    swap_remove!(LEASES, lease, :entry)
     record!(lease, -1)
     DLPack.delete(lease.tensor)
     CPython.Py_DecRef(lease.object)

@@ -115,7 +115,7 @@ end
 function hand_over(layout::Layout, @nospecialize(anchor), lease, to::Symbol)
     api = to === :torch ? torch_exchange_api() : nothing
     block = DLPack.new_tensor(layout, ReturnQueue.context(), ReturnQueue.deleter())
-    open_loan!(block, Loan(anchor, lease, DLPack.nbytes(layout)))
+    open_loan!(block, Loan(anchor, lease, layout.address, DLPack.nbytes(layout)))
     if api !== nothing
         tensor = DLPack.give_tensor(api, block)
         tensor == NULL || return tensor

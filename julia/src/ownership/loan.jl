@@ -4,7 +4,8 @@
 struct Loan
     value::Any
     lease::Union{Nothing, Lease} # when the memory is itself borrowed
-    nbytes::Union{Nothing, Int}  # `nothing` for a value that is not lent as a tensor
+    address::UInt
+    nbytes::Union{Nothing, Int} # `nothing` for a value that is not lent as a tensor
 end
 
 const LOANS = Dict{Ptr{Cvoid}, Loan}()
@@ -26,7 +27,7 @@ end
 
 "Root `value` for Python, and return the integer by which Python knows it."
 function lend_value(@nospecialize(value))
-    return Int(open_loan!(ReturnQueue.new_block(), Loan(value, nothing, nothing)))
+    return Int(open_loan!(ReturnQueue.new_block(), Loan(value, nothing, 0, nothing)))
 end
 
 lent_value(token::Int) = LOANS[Ptr{Cvoid}(token)].value

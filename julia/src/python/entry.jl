@@ -28,7 +28,7 @@ end
 "Run `handler(args)`. No Julia exception may unwind through Python's frames."
 function answer_python(handler, args::PyPtr)
     try
-        enter_python()
+        attach_on_owner()
         return Base.invokelatest(handler, args)::PyPtr
     catch err
         return raise(for_python(err, catch_backtrace()))
@@ -47,7 +47,7 @@ The arguments have a scope of their own, which only `keep` leaves. What the func
 an inner scope, which it can also leave inside an opaque result, such as a closure.
 """
 function call_julia_value(request::PyPtr)
-    pulse(AT_CALL)
+    enter_bridge()
     f = lent_value(as_int(item(request, 1))::Int)
     arguments = open_scope()
     body = arguments
@@ -108,11 +108,16 @@ requests() = (;
     close_scope,
     stats,
     climb,
+    release = release!,
+    holdings,
+    collections,
+    trace = trace!,
 )
 
 "Handle `julia_request(name, *args)`."
 function serve_request(request::PyPtr)
     name, args... = map_items(as_result, request)
+    name == "holdings" || drain!()
     result = run_for_python(getfield(requests(), Symbol(name::String)), args, Any[])
     return Base.invokelatest(to_python, result, Outbound(true))::PyPtr
 end

@@ -24,13 +24,17 @@ require_owner_thread() = on_owner_thread() ? nothing : throw_not_owner()
     ))
 end
 
-"The first step of everything that needs Python."
-function enter_python()
+function attach_on_owner()
     HOST.owner == 0 && attach()
     require_owner_thread()
     current_task().sticky = true # its scopes must end on this thread
-    drain!()
     return nothing
+end
+
+"The first step of everything that needs Python, but for the report, which must change nothing."
+function enter_python()
+    attach_on_owner()
+    return drain!()
 end
 
 "The first step of a user's call across the bridge."

@@ -12,7 +12,7 @@ mutable struct Object
 
     # Takes over the reference.
     function Object(reference::PyPtr, scope::Scope = current_scope())
-        lease = Lease(scope, DLPack.NO_EXPORT, reference, 0)
+        lease = Lease(scope, DLPack.NO_EXPORT, reference, UnitRange{UInt}(1, 0))
         return finalizer(Abandon(lease), new(lease))
     end
 end

@@ -1,0 +1,113 @@
+"""`pybridge doctor`: what would be used, and whether it works."""
+
+import importlib.metadata
+import platform
+import runpy
+import sys
+from collections.abc import Callable
+
+from pybridge import __version__
+from pybridge._errors import SetupError
+from pybridge._governor.budget import format_bytes
+from pybridge._governor.limits import host_limit
+from pybridge._governor.pressure import checks_automatically, govern
+from pybridge._hosts import libjulia
+from pybridge._hosts.install import try_round_trip
+from pybridge._hosts.locate import Julia, find_julia, inspect_julia, package_folder
+from pybridge._hosts.start import choose_host
+
+
+class _Caution(Exception):
+    """Something that limits what works, and is no fault."""
+
+
+def _versions() -> str:
+    def version(name: str) -> str:
+        try:
+            return f"{name} {importlib.metadata.version(name)}"
+        except importlib.metadata.PackageNotFoundError:
+            return f"no {name}"
+
+    packages = ", ".join(map(version, ("torch", "numpy", "juliacall")))
+    return f"pybridge {__version__}, Python {platform.python_version()}, {packages}"
+
+
+def _julia() -> Julia:
+    executable = choose_host().juliacall_executable
+    return inspect_julia(executable, "") if executable else find_julia()
+
+
+def _host() -> str:
+    choice = choose_host()
+    return f"{choice.name}, because {choice.reason}"
+
+
+def _julia_version() -> str:
+    julia = _julia()
+    return f"{julia.version} at {julia.executable}; PyBridge at {package_folder()}"
+
+
+def _libpython() -> str:
+    candidates = runpy.run_path(str(package_folder() / "python/probe.py"))["library_candidates"]()
+    if not candidates:
+        raise _Caution(f"{sys.executable} has no shared library, so Julia cannot start it")
+    return str(candidates[0])
+
+
+def _devices() -> str:
+    import torch
+
+    capacity, room = host_limit()
+    found = [f"host: {format_bytes(room)} free of {format_bytes(capacity)}"]
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        found.append(f"cuda:{index}: {card.name}, {format_bytes(card.total_memory)}")
+    return "; ".join(found if found[1:] else [*found, "no CUDA device"])
+
+
+def _settings() -> str:
+    govern(False)  # reads PYBRIDGE_BUDGET
+    return f"automatic pressure checks are {'on' if checks_automatically() else 'off'}"
+
+
+def _clashes() -> str:
+    if any(d.name == "pybridge" for d in importlib.metadata.distributions()):
+        raise SetupError(
+            "the unrelated package `pybridge` is installed. Run `pip uninstall pybridge`."
+        )
+    clash = libjulia.settle_openssl(_julia(), needed=False)
+    if clash is not None:
+        raise _Caution(clash)
+    return "none found"
+
+
+def _round_trip() -> str:
+    if not try_round_trip({}):
+        raise SetupError("it failed; the reason is above. `pybridge setup` may mend it.")
+    return "a tensor went to Julia and came back"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "versions": _versions,
+    "host": _host,
+    "Julia": _julia_version,
+    "libpython": _libpython,
+    "devices": _devices,
+    "settings": _settings,
+    "clashes": _clashes,
+    "round trip": _round_trip,
+}
+
+
+def doctor() -> bool:
+    """Print each finding, and return whether there was no fault."""
+    healthy = True
+    for name, check in _CHECKS.items():
+        try:
+            verdict, finding = "ok", check()
+        except _Caution as caution:
+            verdict, finding = "note", str(caution)
+        except Exception as error:  # whatever it is, the remaining checks still help
+            verdict, finding, healthy = "FAULT", str(error), False
+        print(f"{verdict:<6}{name:<12}{finding}", flush=True)
+    return healthy

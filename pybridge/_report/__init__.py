@@ -1,0 +1,1 @@
+"""Saying who holds the memory, and letting go of it."""

@@ -1,0 +1,82 @@
+"""What an object refers to, with the name that a user would write for each reference.
+
+Nothing here runs the object's own code: properties, `__getattr__` and `__iter__` may do anything.
+"""
+
+import collections
+import gc
+import inspect
+import reprlib
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+# How a reference is written: `.key`, `[key]`, as a frame's local, or not at all.
+Step = Literal["attribute", "item", "local", "unnamed"]
+Edge = tuple[Step, Any, Any]  # the step, its key, and what it leads to
+
+LEAVES = frozenset({str, bytes, int, float, complex, bool, type(None), types.CodeType})
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def frame_locals(frame: types.FrameType) -> list[tuple[str, Any]]:
+    """A function frame's variables, leaving no copy of them behind."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return []  # a module's or a class's namespace, which is reached by its own name
+    names = frame.f_locals
+    found = list(names.items())
+    # Before Python 3.13 this is a snapshot that the frame keeps, and it would outlive a `del`.
+    if type(names) is dict and sys.getrefcount(names) <= 3:
+        names.clear()
+    return found
+
+
+def edges(value: Any) -> Iterable[Edge]:
+    kind = type(value)
+    if kind in (list, tuple, collections.deque):
+        return [("item", index, item) for index, item in enumerate(value)]
+    if kind is types.FrameType:
+        function = value.f_code.co_name
+        return [("local", (function, name), item) for name, item in frame_locals(value)]
+    if kind is types.TracebackType:
+        return [("unnamed", None, value.tb_frame), ("unnamed", None, value.tb_next)]
+    if kind is types.FunctionType:  # but not its globals, which are reached by their own names
+        parts = (value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__)
+        return [("unnamed", None, part) for part in parts]
+    return _general_edges(value, kind)
+
+
+def _general_edges(value: Any, kind: type) -> Iterator[Edge]:
+    if issubclass(kind, dict):
+        for key, item in list(dict.items(value)):
+            yield "item", key if type(key) in LEAVES else ..., item  # a path must pin nothing
+            yield "unnamed", None, key
+        if kind is dict:
+            return
+    attributes = instance_dict(value)
+    for name, item in list(attributes.items()):
+        yield "attribute", name, item
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(kind, numpy.ndarray):  # which the collector does not see into
+        yield "attribute", "base", numpy.ndarray.base.__get__(value)
+    for item in gc.get_referents(value):
+        if item is not attributes:
+            yield "unnamed", None, item
+
+
+def spell(step: Step, key: Any) -> str:
+    if step == "attribute":
+        return f".{key}"
+    if step == "item":
+        return f"[{'...' if key is ... else reprlib.repr(key)}]"
+    if step == "local":
+        return f" > {key[1]} in {key[0]}()"
+    return ""

@@ -1,0 +1,35 @@
+"""The tensors that an autograd graph keeps for its backward pass."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+
+@functools.cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    # The raw form, because reading `_saved_*` would run hooks and recompute checkpoints.
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """What the nodes below `root` hold, skipping those in `seen` and adding the rest to it.
+
+    `seen` holds the nodes, since a node's Python object lasts only while something refers to it.
+    """
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node is None or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        node_type: Any = type(node)
+        for name in _saved_names(node_type):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:  # freed by a backward pass
+                continue
+            for entry in saved if isinstance(saved, tuple) else (saved,):
+                yield entry and entry.data
+        if node_type.__name__ == "AccumulateGrad":
+            yield node.variable
+        pending += [child for child, _ in node.next_functions]

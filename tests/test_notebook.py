@@ -1,0 +1,97 @@
+"""The magics, in a real Jupyter kernel."""
+
+import sys
+import time
+
+import pytest
+from jupyter_client.manager import KernelManager
+
+MODEL = "torch.nn.Linear(2048, 2048, bias=False)"  # 16 MiB
+
+
+class Notebook:
+    def __init__(self, manager, client):
+        self.manager, self.client = manager, client
+
+    def run(self, code, *, status="ok", interrupt_on=None):
+        """Run a cell, and return all that it shows."""
+        shown = []
+
+        def collect(message):
+            content = message["content"]
+            shown.extend([content.get("text", ""), *content.get("data", {}).values()])
+            shown.extend(content.get("traceback", ()))
+            if interrupt_on and interrupt_on in content.get("text", ""):
+                time.sleep(0.2)
+                self.manager.interrupt_kernel()
+
+        reply = self.client.execute_interactive(
+            code, output_hook=collect, timeout=300, stop_on_error=False
+        )
+        assert reply["content"]["status"] == status, "".join(shown)
+        return "".join(shown)
+
+    def in_use(self):
+        return int(self.run("print(pybridge.report().devices[0].in_use)"))
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager = KernelManager(ip="127.0.0.1", connection_file=str(tmp_path / "kernel.json"))
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel()
+    client = manager.client()
+    client.start_channels()
+    try:
+        client.wait_for_ready(timeout=120)
+        opened = Notebook(manager, client)
+        opened.run("import time, psutil, torch, pybridge\n%load_ext pybridge")
+        yield opened
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize(
+    "ending", ["raise ValueError", "print('waiting', flush=True); time.sleep(200)"]
+)
+def test_a_failed_or_interrupted_cell_is_named_and_freed_in_one_step(notebook, ending):
+    cell = f"def train():\n    model = {MODEL}\n    {ending}\ntrain()"
+    notebook.run(cell, status="error", interrupt_on="waiting")
+    shown = notebook.run("%memreport")
+    assert "sys.last_traceback" in shown and "16.0 MiB" in shown and "<table>" in shown
+    assert "Dropped the stored traceback; freed 1" in notebook.run("%reclaim")
+    assert notebook.in_use() == 0
+
+
+def test_reclaim_drops_history_and_no_user_variable(notebook):
+    notebook.run("torch.ones(1000)")
+    notebook.run("'text'")
+    notebook.run("mine = torch.ones(10); mine")
+    notebook.run("_ = torch.ones(5)")
+    assert "Out[2]" in notebook.run("%memreport")
+    assert "Dropped Out[2], Out[4];" in notebook.run("%reclaim")
+    assert notebook.run("print(len(mine), len(_), Out[3])") == "10 5 text\n"
+    assert notebook.in_use() == 60
+
+
+def test_a_training_cell_run_20_times_leaves_memory_flat(notebook):
+    cell = f"""
+    model = {MODEL}
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4, 2048)).sum().backward()
+    optimizer.step()
+    model
+    """
+    sizes = []
+    for _ in range(20):
+        notebook.run(cell)
+        notebook.run("%reclaim")
+        sizes.append(int(notebook.run("print(psutil.Process().memory_info().rss)")))
+    assert max(sizes[1:]) - sizes[1] < 8 * 2**20
+
+
+def test_isolated_takes_a_function_from_a_cell(notebook):
+    notebook.run("scale = 3\ndef work(n):\n    return torch.ones(n).sum() * scale")
+    assert notebook.run("print(pybridge.isolated(work, 2))") == "tensor(6.)\n"

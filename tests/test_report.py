@@ -1,0 +1,230 @@
+"""The report. Most cases run in a fresh process, whose heap holds only what the case makes."""
+
+import gc
+import json
+import sys
+import textwrap
+import weakref
+
+import pytest
+import torch
+from children import JULIA_HOSTS, ROOT, run, run_julia_tests, run_python
+
+import pybridge
+from pybridge import JuliaError, seval
+
+MIB = 2**20
+
+
+def report_of(code, **options):
+    """The holders by name, the host's row, and what `code` left in `measured`."""
+    ending = "print(json.dumps([pybridge.report().to_dict(), globals().get('measured')]))"
+    script = f"import json, sys, torch, pybridge\n{textwrap.dedent(code)}\n{ending}"
+    data, measured = json.loads(run_python(script, **options).stdout)
+    return {holder["name"]: holder for holder in data["holders"]}, data["devices"][0], measured
+
+
+def test_bytes_agree_with_the_resident_size_for_a_model_an_optimizer_and_an_output():
+    code = """
+    import psutil
+    torch.set_num_threads(1)
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Tanh(),
+                                   torch.nn.Linear(2048, 2048), torch.nn.Tanh())
+    resident = lambda: psutil.Process().memory_info().rss
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(8, 2048)).sum().backward()
+    optimizer.step()
+    output = model(torch.ones(2048, 2048)).sum()
+    holders = pybridge.report().to_dict()["holders"]
+    pybridge.reclaim()
+    sizes = [resident()]
+    del output; sizes.append(resident())
+    del optimizer; pybridge.reclaim(); sizes.append(resident())
+    del model; pybridge.reclaim(); sizes.append(resident())
+    measured = [{h["name"]: h["nbytes"] for h in holders}, sizes]
+    """
+    env = {"MALLOC_MMAP_THRESHOLD_": 65536}  # so that a free shows at once
+    _, _, (reported, sizes) = report_of(code, env=env)
+    for index, name in enumerate(["output", "optimizer.state", "model"]):
+        assert reported[name] == pytest.approx(sizes[index] - sizes[index + 1], rel=0.05)
+
+
+def test_undetached_outputs_name_the_list_the_graph_and_the_cure():
+    holders, _, _ = report_of("""
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(1024, 1))
+    outputs = []
+    for rows in (256, 256, 256, 512):
+        outputs.append(model(torch.ones(rows, 1024)).to("cpu"))
+    """)
+    outputs = holders["outputs"]
+    assert (outputs["graph_bytes"], outputs["largest"]) == (5 * MIB, "outputs[3]")
+    assert "detach" in outputs["cure"]
+
+
+def test_del_model_while_the_optimizer_lives():
+    holders, _, measured = report_of("""
+    model = torch.nn.Linear(512, 512, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(512)).sum().backward()
+    optimizer.step()
+    before = pybridge.report().holders
+    del model
+    measured = [[(h.name, h.also_held_by) for h in x] for x in (before, pybridge.report().holders)]
+    pybridge.release(optimizer)
+    """)
+    before, after = map(dict, measured)
+    assert any(name.startswith("optimizer.") for name in before["model"])
+    assert after and all(name.startswith("optimizer.") for name in after)
+    assert holders == {}
+
+
+def test_each_byte_is_counted_once_and_views_show_what_they_pin():
+    holders, host, _ = report_of("""
+    a = torch.ones(2**18)
+    same, part = a, a[:10]
+    overlapping = torch.from_numpy(a.numpy()[5:])
+    sliver = torch.ones(2**18)[:1]
+    array = torch.ones(2**18).numpy()
+    sparse = torch.ones(2**10).to_sparse()
+    shapeless = torch.ones(2**30, device="meta")
+    """)
+    assert host["in_use"] == 3 * MIB + 12 * 2**10
+    assert {"same", "part"} <= set(holders["a"]["also_held_by"])
+    assert holders["sliver"]["base_bytes"] == MIB - 4 and "clone" in holders["sliver"]["cure"]
+    assert holders["array.base"]["nbytes"] == MIB
+
+
+def test_an_objectives_flat_buffers_are_not_counted_twice():
+    _, host, _ = report_of("obj = pybridge.Objective(torch.nn.Linear(512, 512, bias=False), print)")
+    assert host["in_use"] == 2 * MIB
+
+
+def test_holders_that_have_no_variable():
+    holders, _, _ = report_of("""
+    import ctypes, gc
+    gc.disable()
+    def fail():
+        local = torch.ones(1000)
+        raise ValueError
+    try:
+        fail()
+    except ValueError as error:
+        sys.last_traceback = error.__traceback__
+    json.cache = {"key": torch.ones(2000)}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([torch.ones(3000)]))
+    cycle = [torch.ones(4000)]
+    cycle.append(cycle)
+    del cycle
+    """)
+    assert {name: holder["nbytes"] for name, holder in holders.items()} == {
+        "sys.last_traceback": 4000,
+        "json.cache": 8000,
+        "a reference from outside Python": 12000,
+        "unreachable cycles": 16000,
+    }
+    assert holders["sys.last_traceback"]["largest"].endswith("local in fail()")
+
+
+def test_julias_holds_and_the_queue():
+    holders, host, measured = report_of("""
+    pybridge.trace()
+    pybridge.seval("x -> (global kept = keep(x); nothing)")(torch.ones(1000))
+    box = pybridge.seval("x -> Ref(keep(x))")(torch.ones(2000))
+    lent = pybridge.seval("ones(UInt8, 500)")
+    del lent
+    measured = pybridge.report().devices[0].queued
+    """)
+    assert (host["held_by_julia"], host["queued"], measured) == (12000, 500, 500)
+    assert holders["Julia's Main.kept"]["nbytes"] == 4000
+    assert holders["a Julia handle"]["made_at"] == "<string>:5"
+
+
+@pytest.mark.parametrize("host", JULIA_HOSTS)
+def test_from_julia(host):
+    run_julia_tests("report.jl", host, host=host, env={"PYBRIDGE_TRACE": 1})
+
+
+def test_tracing_names_pythons_lines():
+    pybridge.trace()
+    try:
+        late = seval("x -> () -> x[1]")(torch.ones(1))
+    finally:
+        pybridge.trace(False)
+    with pytest.raises(JuliaError, match=r"made at .*test_report\.py:\d+ and released at"):
+        late()
+
+
+def test_taking_a_report_pins_and_changes_nothing():
+    class Hostile:
+        def __getattribute__(self, name):
+            touched.append(name)
+            raise RuntimeError
+
+    touched, hostile = [], Hostile()
+    weight = torch.ones(1000, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), touched.append):
+        output = weight.exp()
+    watch = weakref.ref(output)
+    gc.disable()
+    try:
+        taken = pybridge.report()
+        assert any(holder.name.endswith("(): output") for holder in taken.holders)
+        del output
+        assert (watch(), touched, gc.isenabled()) == (None, [], False)
+    finally:
+        gc.enable()
+    del hostile
+
+
+def test_many_tensors_and_a_deep_graph():
+    holders, _, _ = report_of("""
+    many = [torch.ones(1) for _ in range(100_000)]
+    deep = torch.ones(1, requires_grad=True)
+    for _ in range(100_000):
+        deep = deep.tanh()
+    """)
+    assert (holders["many"]["nbytes"], holders["deep"]["graph_bytes"]) == (400_000, 400_000)
+
+
+def test_users_names_are_escaped_and_kept():
+    data = {"<b>[red]": torch.ones(10**7)}
+    taken = pybridge.report()
+    assert "&lt;b&gt;[red]" in taken._repr_html_() and "<b>" not in taken._repr_html_()
+    assert "<b>[red]" in "".join(str(taken).split())
+    del data
+
+
+def test_the_recorder_marks_collections(tmp_path):
+    seval("1")
+    pybridge.reclaim()
+    recorder = pybridge.Recorder()
+    with pytest.raises(ValueError, match="Call step"):
+        recorder.plot()
+    recorder.step()
+    held = torch.ones(20 * MIB)
+    seval("GC.gc(false)")
+    recorder.step()
+    first, second = recorder.memory["host resident"].values()
+    assert second - first > held.nbytes / 2
+    pybridge.reclaim()
+    recorder.step()
+    assert 2 in recorder.collections["julia"] and recorder.collections["julia_full"] == [3]
+    figure = recorder.plot(tmp_path / "memory.png")
+    assert "Julia collection" in [text.get_text() for text in figure.legends[0].texts]
+    assert (tmp_path / "memory.png").stat().st_size > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_device_row():
+    held = torch.ones(MIB, device="cuda")
+    taken = pybridge.report()
+    row = next(use for use in taken.devices if use.device == str(held.device))
+    assert (row.in_use, row.rest > 0) == (torch.cuda.memory_allocated(), True)
+    assert any(holder.device == row.device for holder in taken.holders)
+
+
+def test_the_benchmark_runs():
+    done = run([sys.executable, "-m", "benchmarks.report", "--counts", 100], cwd=ROOT)
+    assert "100 tensors" in done.stdout
