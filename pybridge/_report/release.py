@@ -28,7 +28,7 @@ class ReleasedTensor(torch.Tensor):
     def __torch_function__(cls, *_arguments: Any, **_options: Any) -> NoReturn:
         _refuse()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<released tensor>"
 
 
