@@ -197,6 +197,7 @@ class Policy:
         if action is Action.MINOR:
             return self._after_minor(reading, freed, started, ended)
         self._fulls.charge(started, ended)
+        self._last_minor = ended  # or its time would count as a lull in the garbage
         self._headroom = max(self._headroom * 9 // 10, HEADROOM)
         if freed >= FRUITFUL:
             self._floors.clear()
@@ -209,7 +210,8 @@ class Policy:
         self._eager |= freed >= FRUITFUL or not reading.exact
         elapsed, self._last_minor = started - self._last_minor, started
         rise = reading.used - self._floors[-1]
-        self._garbage_rate = max(freed + rise, 0) / max(elapsed, 1e-6)
+        # It falls slowly, so that one slow step does not make the next one's peak go unread.
+        self._garbage_rate = max((freed + rise) / max(elapsed, 1e-6), 0.9 * self._garbage_rate)
         if not reading.exact and freed + rise > HEADROOM:
             # Freed memory that stays resident hides the next garbage, so a wait for more growth
             # would be longer each time. Keep to the fastest pace that was needed instead.
