@@ -29,13 +29,19 @@ end
 
 tensor = nothing
 
-function rebind()
-    PyBridge.reclaim()
-    before = resident()
+# Not inlined, since a running function's frame may still root a value that it is done with.
+@noinline function rebind_and_clear()
     for _ in 1:5
         global tensor = watched(block(100))
     end
     global tensor = nothing
+    return nothing
+end
+
+function rebind()
+    PyBridge.reclaim()
+    before = resident()
+    rebind_and_clear()
     waiting = alive()
     result = PyBridge.reclaim()
     @test waiting >= 1
