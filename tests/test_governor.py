@@ -94,7 +94,9 @@ def test_reclaim_says_what_each_stage_freed():
     del cycle
     result = pybridge.reclaim()
     assert result.stages["python"] == pytest.approx(8 * 10**7, rel=0.1)
-    assert result.stages["julia_full"] == pytest.approx(4 * 10**7, rel=0.1)
+    # Julia may make a minor collection a full one.
+    by_julia = result.stages["julia_minor"] + result.stages["julia_full"]
+    assert by_julia == pytest.approx(4 * 10**7, rel=0.1)
     assert result.freed_bytes == sum(result.stages.values()) - result.stages["caches"]
     assert "python 7" in str(result)
 
