@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format setup
+.PHONY: demo test test-ecosystem test-gpu soak lint format setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-ecosystem: setup
+	$(BIN)/python -m pytest -m ecosystem --no-skips $(PYTEST_ARGS)
+
+# With no set-up, so that it also runs in a machine's own torch, with no network and no Julia.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m gpu --need-gpu $(PYTEST_ARGS)
 
 JULIA_SOURCES := julia examples benchmarks pybridge
 

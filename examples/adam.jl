@@ -1,15 +1,13 @@
 # Adam (Kingma and Ba, 2015) on a flat vector, with PyTorch's defaults.
 
-mutable struct Adam{T}
+mutable struct Adam{T, V <: AbstractVector{T}}
     const rate::Float64
-    const mean::Vector{T}
-    const square::Vector{T}
+    const mean::V
+    const square::V
     steps::Int
 end
 
-function Adam(parameters::AbstractVector{T}; rate = 1.0e-3) where {T}
-    return Adam{T}(rate, zeros(T, length(parameters)), zeros(T, length(parameters)), 0)
-end
+Adam(parameters; rate = 1.0e-3) = Adam(Float64(rate), zero(parameters), zero(parameters), 0)
 
 function step!(adam::Adam{T}, parameters, gradient) where {T}
     β₁, β₂, ϵ = 0.9, 0.999, 1.0e-8
@@ -20,4 +18,10 @@ function step!(adam::Adam{T}, parameters, gradient) where {T}
     rate = T(adam.rate / (1 - β₁^t))
     parameters .-= rate .* mean ./ (sqrt.(square) ./ T(sqrt(1 - β₂^t)) .+ T(ϵ))
     return nothing
+end
+
+"A function that takes one step on an `Objective`."
+function adam_for(obj, rate)
+    adam = Adam(obj.parameters; rate)
+    return () -> step!(adam, obj.parameters, obj.gradient)
 end

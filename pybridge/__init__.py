@@ -3,6 +3,9 @@
 Importing this package starts nothing. Julia starts at the first call that needs it.
 """
 
+from typing import TYPE_CHECKING, Any
+
+from pybridge._autograd import differentiable
 from pybridge._calls import include, seval
 from pybridge._errors import JuliaError, SetupError
 from pybridge._governor.out_of_memory import retry_on_oom
@@ -17,14 +20,19 @@ from pybridge._report.recorder import Recorder
 from pybridge._report.report import report
 from pybridge._report.tracing import trace
 
+if TYPE_CHECKING:
+    from pybridge._optimizer import JuliaOptimizer
+
 __version__ = "0.1.0"
 
 __all__ = [
     "JuliaError",
+    "JuliaOptimizer",
     "Objective",
     "Recorder",
     "SetupError",
     "assert_no_leaks",
+    "differentiable",
     "govern",
     "include",
     "isolated",
@@ -41,3 +49,17 @@ __all__ = [
     "to_host",
     "trace",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "JuliaOptimizer":
+            raise AttributeError(f"module 'pybridge' has no attribute {name!r}")
+        from pybridge._optimizer import JuliaOptimizer  # on first use, since it imports torch
+
+        return JuliaOptimizer
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__} - {"Any", "TYPE_CHECKING"})

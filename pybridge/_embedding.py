@@ -3,6 +3,7 @@
 from builtins import KeyboardInterrupt
 from typing import TYPE_CHECKING, Any
 
+from pybridge._autograd import new_runner
 from pybridge._calls import JuliaSymbol, JuliaValue
 from pybridge._errors import JuliaError
 from pybridge._governor.ladder import Reclaimed, Steps
@@ -31,6 +32,8 @@ __all__ = [
     "holders",
     "is_out_of_memory",
     "new_engine",
+    "new_replay",
+    "new_runner",
     "objective_around",
     "passed_through_julia",
     "reclaim_steps",
@@ -48,6 +51,12 @@ def passed_through_julia(error: BaseException, stack: str) -> BaseException:
 def engine_parts(engine: "Engine") -> tuple[Any, ...]:
     layout = tuple((name, span.start, span.stop) for name, span in engine.layout.items())
     return *engine.new_aliases(), layout
+
+
+def new_replay(engine: "Engine", *batch: Any) -> Any:
+    from pybridge._objective.replay import Replay  # here, since it imports torch
+
+    return Replay(engine, batch)
 
 
 def objective_around(engine: "Engine", twin: JuliaValue) -> Objective:

@@ -81,6 +81,11 @@ def request(name: str, *args: Any) -> Any:
     return enter().request(name, *args)
 
 
+def shares_memory_of(device: Any) -> bool:
+    """Whether a running Julia can borrow tensors on the torch `device`."""
+    return device.type == "cpu" or (can_enter() and request("shared_device") == device.type)
+
+
 def give_back_function() -> Callable[[int], None]:
     assert _connection is not None
     return _connection.give_back

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pybridge import SetupError
 from pybridge._hosts.locate import find_julia
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,7 +39,10 @@ def run(command, *, env=None, status=0, timeout=600, cwd=None):
 @functools.cache
 def has_julia_package(name):
     code = "print(Base.find_package(ARGS[1]) !== nothing)"
-    return run([find_julia().executable, "--startup-file=no", "-e", code, name]).stdout == "true"
+    try:
+        return run(julia_command("-e", code, name)).stdout == "true"
+    except SetupError:  # a GPU machine may have no Julia
+        return False
 
 
 def need_julia_package(name):
@@ -78,6 +82,14 @@ def julia_environment(host="direct"):
         "JULIA_CONDAPKG_BACKEND": "Null",
         "JULIA_PKG_OFFLINE": "true",
     }
+
+
+def project_with(*packages):
+    """The environment in which Julia also finds the active project, which must have `packages`."""
+    for name in packages:
+        need_julia_package(name)
+    path = ["@", "@v#.#", julia_environment()["JULIA_LOAD_PATH"]]
+    return {"JULIA_LOAD_PATH": os.pathsep.join(path)}
 
 
 def julia_command(*arguments):

@@ -115,7 +115,7 @@ def test_a_vmapped_tensor_is_refused():
         torch.vmap(seval("sum"))(torch.ones(2, 2))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 def test_a_device_tensor_is_refused():
     with pytest.raises(JuliaError, match="only host memory"):
         seval("sum")(torch.ones(2, device="cuda"))

@@ -128,7 +128,7 @@ def test_reclaim_on_another_thread_leaves_julia_alone():
     assert pybridge.stats()["full_collections"] == before["full_collections"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 def test_reclaim_empties_a_devices_cache():
     pybridge.reclaim()
     before = torch.cuda.memory_reserved()

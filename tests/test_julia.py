@@ -1,7 +1,7 @@
 """The Julia package's own tests, and its extensions."""
 
 import pytest
-from children import JULIA_HOSTS, julia_environment, need_julia_package, run_julia, run_julia_tests
+from children import JULIA_HOSTS, project_with, run_julia, run_julia_tests
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
@@ -16,9 +16,7 @@ def test_pycall_extension():
 
 
 def run_with_package(name, code):
-    need_julia_package(name)
-    path = "@:@v#.#:" + julia_environment()["JULIA_LOAD_PATH"]
-    return run_julia("-e", f"using {name}, PyBridge; {code}", env={"JULIA_LOAD_PATH": path})
+    return run_julia("-e", f"using {name}, PyBridge; {code}", env=project_with(name))
 
 
 def test_bfloat16_is_exact_with_its_package():
@@ -31,19 +29,7 @@ def test_bfloat16_is_exact_with_its_package():
     assert printed == "trueFloat32[1.5, -3.0]tensor([0.2500], dtype=torch.bfloat16)"
 
 
-def test_optimisers_updates_the_model_in_place():
-    code = """
-    model = PyBridge.pyimport("torch").nn.Linear(1, 1; bias = false)
-    obj = Objective(model, model -> model.weight.sum())
-    obj.parameters .= 2
-    state = Optimisers.setup(Descent(0.5), obj.parameters)
-    obj()
-    Optimisers.update!(state, obj.parameters, obj.gradient)
-    print(model.weight.item())
-    """
-    assert run_with_package("Optimisers", code).stdout == "1.5"
-
-
+@pytest.mark.ecosystem
 def test_aqua():
     # Its check for persistent tasks needs Julia's registry.
     done = run_with_package("Aqua", "Aqua.test_all(PyBridge; persistent_tasks = false)")

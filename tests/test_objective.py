@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pybridge
 from pybridge import JuliaError, Objective, seval
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 both_modes = pytest.mark.parametrize("staged", [False, True])
 
 
@@ -71,7 +70,7 @@ def descend(objective, reference):
 
 @pytest.mark.parametrize(
     ("device", "staged"),
-    [("cpu", False), ("cpu", True), pytest.param("cuda", None, marks=needs_cuda)],
+    [("cpu", False), ("cpu", True), pytest.param("cuda", None, marks=pytest.mark.gpu)],
 )
 def test_gradients_and_statistics_equal_plain_torchs(device, staged):
     torch.manual_seed(0)

@@ -216,7 +216,7 @@ def test_the_recorder_marks_collections(tmp_path):
     assert (tmp_path / "memory.png").stat().st_size > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 def test_a_device_row():
     held = torch.ones(MIB, device="cuda")
     taken = pybridge.report()

@@ -16,10 +16,11 @@ NONE_IS_NO_TENSOR = (
 Offer = tuple[Any, Any, bool, int, int]
 
 
-def offer(producer: Any) -> Offer:
+def offer(producer: Any, device: str | None) -> Offer:
+    """`device` is the kind, besides the CPU, whose memory Julia can use."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(producer, torch.Tensor):
-        return _offer_tensor(torch, producer)
+        return _offer_tensor(torch, producer, device)
     return capsule_of(producer), None, True, 0, 0
 
 
@@ -52,11 +53,12 @@ def capsule_of(producer: Any) -> Any:
     return capsule
 
 
-def _offer_tensor(torch: Any, tensor: Any) -> Offer:
+def _offer_tensor(torch: Any, tensor: Any, device: str | None) -> Offer:
     # torch's C exchange API exports a tensor as it lies, and checks none of this.
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
-        _refuse(torch, tensor)
-    if tensor.is_quantized or tensor.is_nested:
+    on_host = tensor.is_cpu
+    if not on_host and tensor.device.type != device:
+        _refuse_device(tensor)
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         _refuse(torch, tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         _refuse(torch, tensor)
@@ -64,14 +66,14 @@ def _offer_tensor(torch: Any, tensor: Any) -> Offer:
         tensor = tensor.detach()
     lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
     if lazy:
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     try:
         # The export holds the tensor, but `set_` and `.data =` would free this under it.
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
     except RuntimeError:
         _refuse(torch, tensor)
-    if storage.resizable():
+    if on_host and storage.resizable():
         _forbid_resizing(torch, tensor, storage)
         address = storage.data_ptr()
     return tensor, storage, not lazy, address, storage.nbytes()
@@ -90,13 +92,18 @@ def _forbid_resizing(torch: Any, tensor: Any, storage: Any) -> None:
         ) from None
 
 
-def _refuse(torch: Any, tensor: Any) -> NoReturn:
+def _refuse_device(tensor: Any) -> NoReturn:
     if tensor.is_meta:
-        kind, cure = "a meta tensor, which has no data", "Make it on the CPU"
-    elif not tensor.is_cpu:
-        kind = f"a tensor on {tensor.device}, because only host memory can be borrowed"
-        cure = "Pass `t.cpu()`, or train through an Objective, which stages the copies"
-    elif tensor.is_nested:
+        raise Refusal("cannot borrow a meta tensor, which has no data. Make it on the CPU.")
+    first = "Run `using CUDA`, pass" if tensor.is_cuda else "Pass"
+    raise Refusal(
+        f"cannot borrow a tensor on {tensor.device}, because Julia has no package loaded for that "
+        f"device. {first} `t.cpu()`, or train through a staged Objective."
+    )
+
+
+def _refuse(torch: Any, tensor: Any) -> NoReturn:
+    if tensor.is_nested:
         kind, cure = "a nested tensor", "Borrow the parts that `t.unbind()` gives"
     elif tensor.is_quantized:
         kind, cure = f"a quantized tensor ({tensor.dtype})", "Borrow `t.dequantize()`"
@@ -135,17 +142,18 @@ def view_of(
 
 
 class _Producer:
-    """One capsule of host memory, in the form that `from_dlpack` takes."""
+    """One capsule, in the form that `from_dlpack` takes."""
 
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: Any, device: tuple[int, int]) -> None:
         self._capsule = capsule
+        self._device = device
 
     def __dlpack__(self, **_options: Any) -> Any:
         return self._capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0
+        return self._device
 
 
-def import_capsule(capsule: Any, consumer: str) -> Any:
-    return _import(consumer).from_dlpack(_Producer(capsule))
+def import_capsule(capsule: Any, consumer: str, device: tuple[int, int]) -> Any:
+    return _import(consumer).from_dlpack(_Producer(capsule, device))

@@ -9,6 +9,7 @@ module PyBridge
 
 using Libdl: Libdl
 using LinearAlgebra: LinearAlgebra, Adjoint, BlasFloat, Transpose
+using Random: Random
 using Serialization: Serialization, AbstractSerializer
 
 include("api.jl")
@@ -18,6 +19,7 @@ include("abi/cpython.jl")
 include("abi/dlpack.jl")
 include("abi/return_queue.jl")
 
+include("ownership/device.jl")
 include("ownership/lease.jl")
 include("ownership/loan.jl")
 include("ownership/ledger.jl")
@@ -33,11 +35,16 @@ include("python/exceptions.jl")
 
 include("ownership/borrow.jl")
 include("ownership/lend.jl")
-include("objective.jl")
+include("training/objective.jl")
 
 include("python/to_python.jl")
 include("python/from_python.jl")
 include("python/entry.jl")
+
+include("training/line_search.jl")
+include("training/update_rule.jl")
+include("autodiff/pullback.jl")
+include("autodiff/torch_function.jl")
 
 include("governor/reclaim.jl")
 include("governor/pressure.jl")

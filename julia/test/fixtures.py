@@ -112,3 +112,22 @@ def resident_bytes():
 def limit_address_space(room):
     limit = psutil.Process().memory_info().vms + room
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+
+def noisy_model():
+    """Dropout and batch norm, which make two evaluations at one point differ."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    return nn.Sequential(
+        nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1)
+    )
+
+
+def rosenbrock(model):
+    x = model["x"]
+    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def rosenbrock_model(length):
+    start = torch.tensor([-1.2, 1.0], dtype=torch.float64).repeat(length // 2)
+    return torch.nn.ParameterDict({"x": start})

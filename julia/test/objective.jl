@@ -49,6 +49,59 @@
         close(obj)
     end
 
+    @testset "a write between forward and backward is an error" begin
+        obj = nothing
+        for meddle in (
+                p -> p .= 0,
+                p -> view(p, 1:2)[1] = 0,
+                p -> axpy!(2.0f0, ones(Float32, 3), p),
+            )
+            function loss(model, x)
+                total = model(x).sum()
+                @test obj.parameters[1] == 1 # reading is allowed
+                meddle(obj.parameters)
+                return total
+            end
+            obj = Objective(fixtures.linear_model(), loss)
+            @test_throws ReadOnlyError obj(x)
+            @test obj.parameters == [1, 2, 3]
+            meddle(obj.parameters)
+            @test obj.parameters != [1, 2, 3]
+            close(obj)
+        end
+    end
+
+    @testset "accumulate!" begin
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        halves = [(x[:, i:i], y[:, i:i]) for i in 1:2]
+        @test PyBridge.accumulate!(obj, halves) == 36
+        @test obj.gradient == [6, 18, 12]
+        @test PyBridge.accumulate!(obj, halves; weights = [1, 0]) == 36
+        @test obj.gradient == [12, 12, 12]
+        @test_throws "as many weights" PyBridge.accumulate!(obj, halves; weights = [1])
+        @test_throws "must be a tuple" PyBridge.accumulate!(obj, [x])
+
+        alive = Int[]
+        function batch(_)
+            push!(alive, fixtures.count_watched())
+            scans = torch.ones(1, 2)
+            fixtures.watch(scans)
+            return scans, torch.zeros(1, 1)
+        end
+        @test PyBridge.accumulate!(obj, (batch(i) for i in 1:20)) == 36
+        @test allequal(alive)
+        close(obj)
+    end
+
+    @testset "hvp!" begin
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        design = [x; 1 1]
+        v = [1.0, -2.0, 0.5]
+        @test PyBridge.hvp!(zeros(3), obj, v, x, y) == 2 * design * design' * v
+        @test_throws DimensionMismatch PyBridge.hvp!(zeros(2), obj, v, x, y)
+        close(obj)
+    end
+
     @testset "it is Python's Objective in Python, and itself again in Julia" begin
         obj = Objective(fixtures.linear_model(), fixtures.squared_error)
         @test pyvalue("lambda obj: obj.parameters.sum().item()")(obj) == 6

@@ -22,6 +22,8 @@ include("helpers.jl")
     include("scope.jl")
     include("object.jl")
     include("objective.jl")
+    include("line_search.jl")
+    include("device.jl")
     include("governor.jl")
     WITH_PYTHONCALL && include("pythoncall.jl")
     @testset "nothing is left" begin

@@ -14,7 +14,7 @@ from pybridge._governor import readings
 from pybridge._governor.budget import format_bytes
 
 T = TypeVar("T")
-Rung = Literal["queues", "julia_minor", "julia_full"]
+Rung = Literal["queues", "julia_minor", "julia_full", "caches"]
 Steps = Generator[Rung, int, T]  # Julia answers with how many holds on either side it ended
 
 _MOST_ROUNDS = 16
@@ -84,6 +84,7 @@ def ladder() -> Steps[Reclaimed]:
             break
 
     freed_bytes, before = sum(stages.values()), _held()
+    yield "caches"  # a GPU package's pool, which torch cannot allocate from
     if readings.device_use():
         readings.loaded_torch().accelerator.empty_cache()
     readings.trim_host()

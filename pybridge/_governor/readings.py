@@ -96,10 +96,13 @@ def device_use() -> dict[int, tuple[int, int]]:
     started = kind and getattr(torch.get_device_module(kind), "is_initialized", None)
     if not (started and started()):
         return {}
-    stats = enumerate(map(torch.accelerator.memory_stats, range(torch.accelerator.device_count())))
+    try:
+        stats = [torch.accelerator.memory_stats(i) for i in range(torch.accelerator.device_count())]
+    except RuntimeError:  # not every device's allocator keeps counts
+        return {}
     return {
         index: (counts["allocated_bytes.all.current"], counts["reserved_bytes.all.current"])
-        for index, counts in stats
+        for index, counts in enumerate(stats)
         if counts.get("reserved_bytes.all.current")
     }
 

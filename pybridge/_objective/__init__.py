@@ -1,7 +1,7 @@
 """A torch model as a function of one flat vector."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pybridge import _runtime
@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from pybridge._objective.engine import Engine
 
 
-def new_engine(model: Any, loss: Any, staged: bool | None) -> "Engine":
+def new_engine(model: Any, loss: Any, staged: bool | None, distributed: Any) -> "Engine":
     from pybridge._objective.engine import Engine  # here, since it imports torch
 
-    return Engine(model, loss, staged)
+    return Engine(model, loss, staged, distributed)
 
 
 class Objective:
@@ -26,7 +26,11 @@ class Objective:
             vector. An earlier Objective over any of them is closed.
         loss: ``loss(model, *batch)`` gives a scalar tensor.
         staged: Whether `parameters` and `gradient` are host mirrors, copied once each way at each
-            call. The default is to stage a model on a device, and no other.
+            call. The default is to stage a model on a device, unless Julia is running with a
+            package that shares that device's memory.
+        distributed: Whether ranks start from rank 0's weights and average the loss and the
+            gradient, or the process group that does. The default is to do so under torchrun, or
+            if ``torch.distributed`` is initialised.
 
     Passed to Julia, it arrives as Julia's ``Objective``. As a context manager, it closes on exit.
     """
@@ -39,8 +43,9 @@ class Objective:
         loss: "Callable[..., torch.Tensor]",
         *,
         staged: bool | None = None,
+        distributed: "bool | torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        self._adopt(new_engine(model, loss, staged), None)
+        self._adopt(new_engine(model, loss, staged, distributed), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
         # This object and its Julia twin both hold the engine, which holds neither. A cycle
@@ -63,6 +68,23 @@ class Objective:
         If memory runs out, the step is undone and tried once more after `reclaim`.
         """
         return self._engine(*batch)
+
+    def accumulate(
+        self, batches: Iterable[Sequence[Any]], weights: Sequence[float] | None = None
+    ) -> float:
+        """Return the mean loss over `batches`, and fill `gradient` with the mean gradient.
+
+        Each batch is a tuple of the loss's arguments, and only one is in memory at a time.
+        `weights`, such as the batches' sizes, make the means weighted.
+        """
+        return self._engine.accumulate(batches, weights)
+
+    def hvp(self, vector: "torch.Tensor", *batch: Any) -> "torch.Tensor":
+        """Return the product of the loss's Hessian on `batch` with the flat `vector`.
+
+        It leaves `gradient`, running statistics and random generators as they were.
+        """
+        return self._engine.hvp(vector, *batch)
 
     @property
     def parameters(self) -> "torch.Tensor":
@@ -117,8 +139,7 @@ class Objective:
 
 
 def _assign(flat: "torch.Tensor", values: "torch.Tensor") -> None:
-    if values is flat:  # as in `obj.parameters -= step`
-        return
-    if getattr(values, "shape", None) != flat.shape or not hasattr(values, "detach"):
-        raise ValueError(f"assign a flat tensor of {len(flat)} elements, in the order of `layout`.")
-    flat.copy_(values.detach())
+    from pybridge._objective.checks import check_flat
+
+    if values is not flat:  # as it is in `obj.parameters -= step`
+        flat.copy_(check_flat(values, flat, "what is assigned"))

@@ -76,6 +76,14 @@ def _check_separate(
             )
 
 
+def check_flat(values: Any, like: torch.Tensor, what: str) -> torch.Tensor:
+    if not isinstance(values, torch.Tensor) or values.shape != like.shape:
+        raise ValueError(
+            f"{what} must be a flat tensor of {len(like)} elements, in the order of `layout`."
+        )
+    return values.detach()
+
+
 def check_loss(value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(

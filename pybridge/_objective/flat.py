@@ -34,6 +34,10 @@ class Place:
         self._strides = torch.empty_like(like, device="meta").stride()
         self._renew()
 
+    def within(self, other: torch.Tensor) -> torch.Tensor:
+        """The same place in another flat vector."""
+        return other[self._span.start : self._span.stop].as_strided(self._shape, self._strides)
+
     def _renew(self) -> None:
         self.view = alias(self._flat, self._span, self._shape, self._strides)
         self._address = self.view.data_ptr()
@@ -66,12 +70,16 @@ class Slot:
 class FlatWeights:
     """The two buffers, on the model's device. Their own storages are never handed out."""
 
-    def __init__(self, trainable: dict[str, nn.Parameter]) -> None:
-        """Allocate, and leave the model alone until `bind`."""
+    def __init__(self, trainable: dict[str, nn.Parameter], spare: int) -> None:
+        """Allocate, and leave the model alone until `bind`.
+
+        `message` is the gradient and then `spare` elements, so that one collective sends both.
+        """
         first = next(iter(trainable.values()))
         total = sum(parameter.numel() for parameter in trainable.values())
         self.data = torch.empty(total, dtype=first.dtype, device=first.device)
-        self.gradient = torch.zeros_like(self.data)
+        self.message = self.data.new_zeros(total + spare)
+        self.gradient = self.message[:total]
         self.slots: dict[str, Slot] = {}
         start = 0
         for name, parameter in trainable.items():

@@ -51,6 +51,11 @@ function PyBridge.release!(::PyArray)
     ))
 end
 
+function julia_value(object::Object)
+    wrapper = Py(object)
+    return PythonCall.pyisjl(wrapper) ? PythonCall.pyjlvalue(wrapper) : nothing
+end
+
 include("call_hook.jl")
 
 function __init__()
@@ -58,6 +63,7 @@ function __init__()
     builtins = PythonCall.pybuiltins
     union!(SHARED, getfield(builtins, name) for name in names(builtins; all = true))
     push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)
+    push!(PyBridge.UNWRAPPERS, julia_value)
     push!(PyBridge.CALL_HOOKS, set_hook)
     return nothing
 end

@@ -14,8 +14,18 @@ const READ_ONLY = UInt64(1)
 const IS_COPIED = UInt64(2)
 
 const CPU = 1
+const CUDA = 2
 const HOST_DEVICES = (CPU, 3, 11) # with memory pinned by CUDA and by ROCm
 const DEVICE_NAMES = Dict(2 => "CUDA", 8 => "Metal", 10 => "ROCm", 13 => "CUDA managed")
+
+struct Device
+    type::Int32
+    id::Int32
+end
+
+const HOST = Device(CPU, 0)
+
+name(device::Device) = get(DEVICE_NAMES, device.type, "DLPack type $(device.type)")
 
 struct DLDataType
     code::UInt8
@@ -25,8 +35,7 @@ end
 
 struct DLTensor
     data::Ptr{Cvoid}
-    device_type::Int32
-    device_id::Int32
+    device::Device
     ndim::Int32
     dtype::DLDataType
     shape::Ptr{Int64}
@@ -110,6 +119,7 @@ struct Layout
     size::Vector{Int}
     strides::Vector{Int}
     writable::Bool
+    device::Device
 end
 
 Base.isempty(layout::Layout) = any(iszero, layout.size)
@@ -220,19 +230,10 @@ function header(taken::Export)
     return managed.tensor, managed.flags
 end
 
-function check_device(tensor::DLTensor)
-    tensor.device_type in HOST_DEVICES && return nothing
-    device = get(DEVICE_NAMES, tensor.device_type, "DLPack type $(tensor.device_type)")
-    throw(ExchangeError(
-        "the tensor is on a device ($device), and only host memory can be borrowed. " *
-            "Copy it to the host first.",
-    ))
-end
-
 "Check a producer's tensor and say where its elements lie."
 function layout(taken::Export; writable::Bool = true)
     tensor, flags = header(taken)
-    check_device(tensor)
+    device = tensor.device.type in HOST_DEVICES ? HOST : tensor.device
     T = element_type(tensor.dtype)
     rank = Int(tensor.ndim)
     0 <= rank <= MAX_RANK || malformed("rank $rank, outside 0 to $MAX_RANK")
@@ -242,7 +243,8 @@ function layout(taken::Export; writable::Bool = true)
     strides = similar(size)
     # A write to the producer's own copy would be lost.
     writable &= flags & (READ_ONLY | IS_COPIED) == 0
-    found = Layout(T, UInt(tensor.data) + tensor.byte_offset, size, strides, writable)
+    address = UInt(tensor.data) + tensor.byte_offset
+    found = Layout(T, address, size, strides, writable, device)
     try
         count = 1
         for i in 1:rank
@@ -276,7 +278,7 @@ function new_tensor(layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
         unsafe_store!(strides, layout.strides[i], rank + 1 - i)
     end
     data = Ptr{Cvoid}(layout.address)
-    tensor = DLTensor(data, CPU, 0, rank, DTYPES[layout.eltype], shape, strides, 0)
+    tensor = DLTensor(data, layout.device, rank, DTYPES[layout.eltype], shape, strides, 0)
     flags = layout.writable ? UInt64(0) : READ_ONLY
     unsafe_store!(
         Ptr{DLManagedTensorVersioned}(block),

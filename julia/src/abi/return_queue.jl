@@ -53,6 +53,8 @@ end
 "The C function that returns a block."
 deleter() = DELETER[]
 
+give_back(block::Ptr{Cvoid}) = ccall(deleter(), Cvoid, (Ptr{Cvoid},), block)
+
 "What a block's second word must hold when it goes out."
 context() = Ptr{Cvoid}(HEAD[])
 

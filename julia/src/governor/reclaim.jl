@@ -14,6 +14,8 @@ function climb(rung::String)
         elseif rung == "julia_minor"
             LEDGER.minor_collections += 1
             GC.gc(false)
+        elseif rung == "caches" && BACKEND[] !== nothing
+            empty_pool(BACKEND[])
         end
         foreach(drain -> drain(), FOREIGN_QUEUES)
         drain!()

@@ -4,6 +4,7 @@
 View a torch tensor, a NumPy array or any other DLPack producer, without a copy. The axes are
 reversed: torch's `t[i, j]` is `h[j+1, i+1]`. The handle holds the memory but no autograd graph,
 until [`release!`](@ref), the end of its scope, or collection. A handle is returned as it is.
+With CUDA.jl loaded, a CUDA tensor gives a `CuArray`.
 
 As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do not move it with
 `share_memory_()`, or by sending it to a worker process, while a handle is live.
@@ -24,7 +25,7 @@ function not_a_tensor(@nospecialize(x))
 end
 
 function borrow_from(producer::PyPtr, scope::Scope)
-    return consume(call(helper(:exchange, :offer), (producer,))) do offer
+    return consume(call(helper(:exchange, :offer), (producer, shared_device()))) do offer
         source, storage = item(offer, 1), item(offer, 2)
         taken = take_export(source)
         layout = try
@@ -34,8 +35,34 @@ function borrow_from(producer::PyPtr, scope::Scope)
             rethrow()
         end
         held = storage == py.None ? NULL : incref(storage)
-        new_handle(Lease(scope, taken, held, DLPack.span(layout)), layout)
+        lease = Lease(scope, taken, held, DLPack.span(layout))
+        layout.device == DLPack.HOST ? new_handle(lease, layout) : on_device(lease, layout)
     end
+end
+
+"The GPU package's array for `lease`. Its views keep the memory, as a loan does, past a release."
+function on_device(lease::Lease, layout::Layout)
+    block = open_loan!(ReturnQueue.new_block(), Loan(nothing, lease, 0, nothing))
+    array, hold = try
+        device_array(BACKEND[], layout, LastAlias(Abandon(lease), block))
+    catch
+        close_loan!(block)
+        end_lease!(lease)
+        rethrow()
+    end
+    lease.device = begin_device_hold!(hold)
+    return array
+end
+
+"Called, perhaps as a finalizer, when the last array on a device's borrowed memory is gone."
+struct LastAlias
+    abandon::Abandon
+    block::Ptr{Cvoid}
+end
+
+function (last::LastAlias)(@nospecialize(_...))
+    last.abandon(nothing)
+    return ReturnQueue.give_back(last.block)
 end
 
 function take_export(source::PyPtr)
@@ -50,6 +77,7 @@ end
 
 function checked_layout(taken::DLPack.Export, offer::PyPtr)
     layout = DLPack.layout(taken; writable = item(offer, 3) == py.True)
+    check_device(layout.device, item(offer, 2) != py.None)
     item(offer, 2) == py.None && return layout
     start, nbytes = as_int(item(offer, 4)) % UInt, as_int(item(offer, 5)) % UInt
     span = DLPack.span(layout)

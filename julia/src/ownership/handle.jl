@@ -64,6 +64,7 @@ function new_handle(lease::Lease, layout::Layout, ::Type{T}, ::Val{N}) where {T,
 end
 
 @inline live_data(h::Handle) = (check_live(h.lease); h.data)
+@inline writable_data(h::TensorHandle) = (check_writable(h.lease); h.data)
 
 release!(h::Handle) = end_lease!(h.lease)
 
@@ -83,11 +84,13 @@ end
 
 @inline function Base.setindex!(h::TensorHandle, value, i::Int)
     @boundscheck checkbounds(h, i)
-    @inbounds live_data(h)[i] = value
+    @inbounds writable_data(h)[i] = value
     return h
 end
 
-Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(live_data(h))
+Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(writable_data(
+    h,
+))
 Base.copy(h::TensorHandle) = copy(live_data(h))
 
 function Base.reshape(h::TensorHandle, size::Dims)

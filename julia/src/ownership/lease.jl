@@ -10,8 +10,9 @@ mutable struct LeaseSet{L}
 end
 
 mutable struct Lease
-    live::Bool # whether Julia may use it; read at every element access
-    holds::Int # one until it is settled, and one for each loan of its memory
+    live::Bool   # whether Julia may use it; read at every element access
+    frozen::Bool # while an `Objective` computes a gradient from this memory
+    holds::Int   # one until it is settled, and one for each loan of its memory
     const tensor::DLPack.Export
     const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
     const address::UInt
@@ -23,6 +24,7 @@ mutable struct Lease
     next_deferred::Union{Nothing, Lease}
     const made::Any # while tracing, a `Site`
     released::Any
+    device::Union{Nothing, DeviceHold}
 
     # With no arguments, a lease on nothing, for a handle whose memory is Julia's own.
     function Lease(;
@@ -34,6 +36,7 @@ mutable struct Lease
     )
         return new(
             true,
+            false,
             1,
             tensor,
             object,
@@ -45,6 +48,7 @@ mutable struct Lease
             false,
             nothing,
             made,
+            nothing,
             nothing,
         )
     end
@@ -101,6 +105,19 @@ end
 
 @inline check_live(lease::Lease) = lease.live ? nothing : throw_released(lease)
 
+@inline function check_writable(lease::Lease)
+    check_live(lease)
+    return lease.frozen ? throw_frozen() : nothing
+end
+
+@noinline function throw_frozen()
+    throw(ReadOnlyError(
+        "an Objective's parameters cannot be written, or passed by pointer, between its " *
+            "forward and backward passes: the gradient would be wrong. Update them after the " *
+            "call returns, and in the loss use the model's own parameters.",
+    ))
+end
+
 @noinline function throw_released(lease::Union{Nothing, Lease} = nothing)
     throw(ReleasedError(
         "this handle or Object was released, by `release!`, by the end of its scope, or " *
@@ -122,6 +139,10 @@ function settle!(lease::Lease)
     scope = lease.scope
     scope === nothing && return nothing
     leave!(scope, lease)
+    if lease.device !== nothing
+        free_reference(lease.device)
+        ReturnQueue.drain(close_loan!)
+    end
     return drop_hold!(lease)
 end
 
@@ -129,6 +150,7 @@ function drop_hold!(lease::Lease)
     (lease.holds -= 1) == 0 || return nothing
     swap_remove!(LEASES, lease, :entry)
     record!(lease, -1)
+    lease.device === nothing || end_device_hold!(lease.device)
     DLPack.delete(lease.tensor)
     CPython.Py_DecRef(lease.object)
     return nothing

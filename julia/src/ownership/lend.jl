@@ -17,7 +17,7 @@ function lend(@nospecialize(A::AbstractArray); to::Symbol = :torch, copy::Bool =
                 "floats or complex floats. Convert it first, for example with `Float32.(A)`.",
         ))
     end
-    return Object(new_tensor(copy ? Array(A) : A, to, false))
+    return Object(new_tensor(copy ? packed_copy(A) : A, to, false))
 end
 
 function lend(@nospecialize(x); kwargs...)
@@ -27,14 +27,22 @@ function lend(@nospecialize(x); kwargs...)
     ))
 end
 
+"A copy of `A` with memory to share, on the same device."
+function packed_copy(A::AbstractArray)
+    root = memory_root(A)
+    return device_of(root) == DLPack.HOST ?
+        Array(A) :
+        similar(root, eltype(A), size(A)) .= A
+end
+
 is_tensor_eltype(@nospecialize(T)) = haskey(DLPack.DTYPES, T)
 
-"The `Array` or handle whose memory holds `A` at fixed strides, or `nothing`."
+const Permuted = Union{Transpose{<:Number}, Adjoint{<:Real}, PermutedDimsArray}
+
+"The `Array`, handle or device array whose memory holds `A` at fixed strides, or `nothing`."
 memory_root(@nospecialize(A)) = nothing
 memory_root(A::Union{Buffer, Handle}) = A
-memory_root(
-    A::Union{Transpose{<:Number}, Adjoint{<:Real}, PermutedDimsArray},
-) = memory_root(parent(A))
+memory_root(A::Permuted) = memory_root(parent(A))
 
 function memory_root(A::SubArray)
     regular = all(index -> index isa Union{Integer, AbstractRange{<:Integer}}, A.indices)
@@ -54,12 +62,15 @@ function memory_root(A::Union{Base.ReshapedArray, Base.ReinterpretArray})
 end
 
 first_address(A::AbstractArray) = UInt(pointer(A))
+first_address(A::Permuted) = first_address(parent(A))
 first_address(h::StridedHandle) = UInt(pointer(live_data(h), h.origin))
 
 "The layout in which `to` can share `A`, or else a phrase that says why it cannot."
 function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
     root === nothing && return "has no strided memory to share"
     root isa Handle && check_live(root.lease)
+    device = device_of(root)
+    device == DLPack.HOST || to === :torch || return "is on a device"
     writable = !(root isa StridedHandle) || root.writable
     # torch ignores the read-only flag, and only a whole read-only handle gives its address.
     writable || to === :numpy && A === root || return "is read-only"
@@ -68,7 +79,7 @@ function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
     any(<(0), steps) && return "has negative strides" # on which torch aborts the process
     address = first_address(A)
     address % Base.datatype_alignment(T) == 0 || return "is not aligned"
-    return Layout(T, address, lengths, steps, writable)
+    return Layout(T, address, lengths, steps, writable, device)
 end
 
 """
@@ -84,7 +95,7 @@ function new_tensor(@nospecialize(A::AbstractArray), to::Symbol, copying::Bool)
     root = memory_root(A)
     layout = shareable_layout(A, root, to)::Union{Layout, String}
     if layout isa String
-        copying && return new_tensor(Array(A), to, false)
+        copying && return new_tensor(packed_copy(A), to, false)
         throw(ExchangeError(
             "cannot lend this $(summary(A)) to $to, because it $layout. " *
                 "Lend a copy with `lend(A; copy = true)`; writes to that will not reach `A`.",
@@ -115,6 +126,7 @@ end
 function hand_over(layout::Layout, @nospecialize(anchor), lease, to::Symbol)
     api = to === :torch ? torch_exchange_api() : nothing
     block = DLPack.new_tensor(layout, ReturnQueue.context(), ReturnQueue.deleter())
+    anchor isa DeviceHold && begin_device_hold!(anchor)
     open_loan!(block, Loan(anchor, lease, layout.address, DLPack.nbytes(layout)))
     if api !== nothing
         tensor = DLPack.give_tensor(api, block)
@@ -127,7 +139,10 @@ function hand_over(layout::Layout, @nospecialize(anchor), lease, to::Symbol)
     end
     return consume(DLPack.new_capsule(block)) do capsule
         try
-            call(helper(:exchange, :import_capsule), (capsule, String(to)))
+            call(
+                helper(:exchange, :import_capsule),
+                (capsule, String(to), (layout.device.type, layout.device.id)),
+            )
         finally
             DLPack.isunused(capsule) && (DLPack.take_capsule(capsule); close_loan!(block))
         end

@@ -21,6 +21,10 @@ function close_loan!(block::Ptr{Cvoid})
     loan = pop!(LOANS, block)
     Libc.free(block)
     record!(loan, -1)
+    if loan.value isa DeviceHold
+        end_device_hold!(loan.value)
+        free_reference(loan.value)
+    end
     loan.lease === nothing || drop_hold!(loan.lease)
     return nothing
 end

@@ -48,6 +48,7 @@ an inner scope, which it can also leave inside an opaque result, such as a closu
 """
 function call_julia_value(request::PyPtr)
     enter_bridge()
+    fence(julia_waits)
     f = lent_value(as_int(item(request, 1))::Int)
     arguments = open_scope()
     body = arguments
@@ -72,12 +73,28 @@ function call_julia_value(request::PyPtr)
     finally
         close_scope(body; into = nearest_open(arguments.parent::Scope))
         close_scope(arguments)
+        fence(python_waits)
     end
 end
 
 function receive_object(@nospecialize(wrap), ptr::PyPtr)
     value = as_result(ptr)
     return value isa Object ? wrap(value) : value
+end
+
+"Functions that give the Julia value in another package's Python wrapper, or `nothing`."
+const UNWRAPPERS = Function[]
+
+"The Julia value that Python passed as `what`, whether it came from `seval` or from juliacall."
+function julia_value(@nospecialize(value), what::String)
+    value isa Object || return value
+    found = Any[unwrap(value) for unwrap in UNWRAPPERS]
+    release!(value)
+    filter!(!isnothing, found)
+    isempty(found) || return first(found)
+    throw(ArgumentError(
+        "$what is a Python object. Make a Julia one with `pybridge.seval`.",
+    ))
 end
 
 function use_in_main()
@@ -112,6 +129,10 @@ requests() = (;
     holdings,
     collections,
     trace = trace!,
+    shared_device,
+    freeze = (lease, frozen) -> (lease.frozen = frozen; nothing),
+    update_rule,
+    forward_for_torch,
 )
 
 "Handle `julia_request(name, *args)`."

@@ -58,7 +58,7 @@ end
 "Enter Python and return `f` of a pointer to `object`."
 function with_pointer(f, object::Object)
     enter_bridge()
-    return consume(f, new_reference(object))
+    return fenced(() -> consume(f, new_reference(object)))
 end
 
 attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, name))

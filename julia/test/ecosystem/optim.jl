@@ -1,0 +1,65 @@
+using Optim, Optimisers, PyBridge, Random, Test
+
+const WITH_PYTHONCALL = false
+const NLSolversBase = Optim.NLSolversBase
+
+include("../helpers.jl")
+
+@testset "Optim and Optimisers" begin
+    @testset "L-BFGS solves Rosenbrock's function in $n dimensions" for n in (2, 10)
+        obj = Objective(fixtures.rosenbrock_model(n), fixtures.rosenbrock)
+        result = optimize(
+            NLSolversBase.only_fg!(PyBridge.fg!(obj)),
+            copy(obj.parameters),
+            LBFGS(),
+        )
+        @test maximum(abs, Optim.minimizer(result) .- 1) < 1.0e-6
+    end
+
+    @testset "a Newton-Krylov method solves it with Hessian-vector products" begin
+        obj = Objective(fixtures.rosenbrock_model(2), fixtures.rosenbrock)
+        problem = NLSolversBase.only_fghvp!(PyBridge.fg!(obj))
+        result = optimize(problem, copy(obj.parameters), Optim.KrylovTrustRegion())
+        @test maximum(abs, Optim.minimizer(result) .- 1) < 1.0e-6
+    end
+
+    x = randn(Xoshiro(1), Float32, 2, 32)
+    y = Float32[2 -3] * x .+ 0.5f0
+
+    @testset "Float64 vectors over a Float32 model converge" begin
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        problem = NLSolversBase.only_fg!(PyBridge.fg!(obj, x, y))
+        result = optimize(problem, Float64.(obj.parameters), LBFGS())
+        @test Optim.minimizer(result) isa Vector{Float64}
+        @test Optim.minimizer(result) ≈ [2, -3, 0.5] atol = 1.0e-5
+    end
+
+    @testset "a line search descends despite dropout and batch norm" begin
+        obj = Objective(fixtures.noisy_model(), fixtures.squared_error)
+        fg, start = PyBridge.fg!(obj, x, y), Float64.(obj.parameters)
+        result = optimize(
+            NLSolversBase.only_fg!(fg),
+            start,
+            LBFGS(),
+            Optim.Options(iterations = 50),
+        )
+        @test Optim.minimum(result) < fg(0.0, nothing, start) / 50
+        @test Optim.minimum(result) == fg(0.0, nothing, Optim.minimizer(result))
+    end
+
+    @testset "Adam tracks torch's, and the model's own weights change" begin
+        model, reference = fixtures.linear_model(), fixtures.linear_model()
+        obj = Objective(model, fixtures.squared_error)
+        state = Optimisers.setup(Optimisers.Adam(0.01), obj.parameters)
+        adam = torch.optim.Adam(reference.parameters(); lr = 0.01)
+        @scope for _ in 1:200
+            obj(x, y)
+            Optimisers.update!(state, obj.parameters, obj.gradient)
+            adam.zero_grad()
+            fixtures.squared_error(reference, x, y).backward()
+            adam.step()
+        end
+        @test borrow(model.weight) ≈ borrow(reference.weight) rtol = 1.0e-4
+        @test all(abs.(borrow(model.weight) .- [1, 2]) .> 0.5)
+    end
+end

@@ -1,0 +1,37 @@
+"""Noticing a write by Julia, which autograd's version counters cannot see."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+_WORDS = {1: torch.uint8, 2: torch.int16}
+
+
+class Fingerprint:
+    """Checksums of tensors' bits, in the square root of their memory."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._sums = [_checksums(tensor) for tensor in tensors]
+
+    def check(self, tensors: Iterable[torch.Tensor]) -> None:
+        if not all(map(torch.equal, self._sums, map(_checksums, tensors))):
+            raise RuntimeError(
+                "a weight or an input was written between the forward and the backward pass, so "
+                "the gradient would be wrong. Update it after the backward pass, or use a copy."
+            )
+
+
+def _checksums(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    if not len(flat):
+        return torch.empty(0)
+    words = flat.as_strided(flat.shape, (1,)).view(_WORDS.get(flat.element_size(), torch.int32))
+    # Sums by row and by column show elements that were swapped. An odd number of words in a
+    # row shows a change to all of them, such as of sign, though the sum wraps around.
+    per_element = len(words) // len(flat)
+    width = math.isqrt(len(flat)) | 1
+    whole = len(flat) // width * width * per_element
+    table = words[:whole].view(-1, width, per_element)
+    sums = [table.sum(axis, dtype=words.dtype).view(-1) for axis in (0, 1)]
+    return torch.cat([*sums, words[whole:]])

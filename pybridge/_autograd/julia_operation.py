@@ -1,0 +1,87 @@
+"""A Julia function as a node of torch's graph. Julia's side is `autodiff/pullback.jl`.
+
+The node is always on the host, between copies from and to the device. Autograd runs a host node
+on the thread that called ``backward``, and a device's own thread could not enter Julia.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import _pytree
+
+from pybridge import _runtime
+from pybridge._autograd.fingerprint import Fingerprint
+
+
+class JuliaOperation:
+    def __init__(self, f: Callable[..., Any], pullback: Callable[..., Any] | None) -> None:
+        for name, given in (("f", f), ("pullback", f if pullback is None else pullback)):
+            if not callable(given):
+                raise TypeError(
+                    f"{name} must be a Julia function, not a {type(given).__name__}. "
+                    "Make one with pybridge.seval."
+                )
+        self._forward = _runtime.request("forward_for_torch", f, pullback)
+
+    def __call__(self, *args: Any) -> Any:
+        for arg in args:
+            inside = [] if isinstance(arg, torch.Tensor) else _pytree.tree_leaves(arg)
+            if any(getattr(leaf, "requires_grad", False) for leaf in inside):
+                raise TypeError(
+                    f"a tensor inside a {type(arg).__name__} would get no gradient. "
+                    "Pass each tensor as an argument of its own."
+                )
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        recording = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        on_host = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        result = _Forward.apply(self._forward, recording, *on_host)
+        return _pytree.tree_map(lambda tensor: tensor.to(device), result)
+
+
+def _owned(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Julia may have returned an argument, or a buffer that it will write again."""
+    return None if tensor is None else tensor.clone()
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, recording: bool, *args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        ctx.fingerprint = Fingerprint(tensors if recording else ())
+        result, ctx.pullback = forward(recording, *args)
+        ctx.save_for_backward(*tensors)
+        ctx.constants = {i: a for i, a in enumerate(args) if not isinstance(a, torch.Tensor)}
+        return _pytree.tree_map(_owned, result)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor) -> Any:
+        args = list(ctx.saved_tensors)
+        ctx.fingerprint.check(args)
+        for position, constant in ctx.constants.items():
+            args.insert(position, constant)
+        wanted = ctx.needs_input_grad[2:]
+        return None, None, *_Backward.apply(ctx.pullback, wanted, *seeds, *args)
+
+
+class _Backward(torch.autograd.Function):
+    """A node of its own, so that a second derivative is an error instead of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, pullback: Any, wanted: tuple[bool, ...], *values: Any) -> Any:
+        seeds, args = values[: -len(wanted)], values[-len(wanted) :]
+        # Copies: a seed is often expanded, and other nodes may share it.
+        dense = tuple(seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
+        gradients = pullback(dense, wanted, *args)
+        return tuple(
+            (torch.zeros_like(arg) if gradient is None else gradient.clone()) if needed else None
+            for gradient, arg, needed in zip(gradients, args, wanted, strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a function from pybridge.differentiable has only a first derivative. "
+            "For a second, write that part of the loss in torch."
+        )

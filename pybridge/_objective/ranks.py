@@ -1,0 +1,135 @@
+"""An Objective over several processes, on torch.distributed."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from pybridge._objective.bound import Bound
+
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Ranks:
+    """Every rank joins every collective, even after an error of its own, so that none waits."""
+
+    def __init__(self, group: "distributed.ProcessGroup") -> None:
+        self._group = group
+        self._rank = group.rank()
+        self.size = group.size()
+        self.spare = 1 + self.size  # a message ends with the loss, and a failure flag for each rank
+
+    def agree_on(self, bind: Callable[[], Bound]) -> Bound:
+        """Return `bind()`, if it succeeds on every rank with the same kind of model."""
+        try:
+            bound = bind()
+        except Exception as error:
+            self._gather(f"{type(error).__name__}: {error}")
+            raise
+        described = self._gather(_describe(bound))
+        for rank, theirs in enumerate(described):
+            if isinstance(theirs, str):
+                raise RuntimeError(f"rank {rank} could not make its Objective. {theirs}")
+        for rank, theirs in enumerate(described):
+            if theirs != described[0]:
+                odd = sorted({name for name, *_ in set(theirs) ^ set(described[0])})
+                raise ValueError(
+                    f"rank {rank}'s model differs from rank 0's in "
+                    f"{', '.join(odd[:5]) or 'the order of its tensors'}. Build the same model on "
+                    "every rank, or pass distributed=False."
+                )
+        return bound
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self._group)
+        return values
+
+    def share_weights(self, bound: Bound) -> None:
+        """Give every rank the first one's weights, frozen ones and buffers too."""
+        frozen = [p for p in bound.model.parameters() if not p.requires_grad]
+        for tensor in (bound.flat.data, *frozen, *bound.model.buffers()):
+            if tensor.layout is torch.strided and tensor.numel():
+                values = tensor.detach().contiguous()
+                distributed.broadcast(values, group=self._group, group_src=0)
+                if not values.is_set_to(tensor) and not torch.equal(values, tensor):
+                    tensor.detach().copy_(values)
+
+    def average(self, compute: Callable[[], float], message: torch.Tensor) -> float:
+        """Average the loss that `compute` returns, and the `message` that it fills, in place."""
+        try:
+            loss = compute()
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # this rank's own error says more
+                self._sum(message, 0.0, failed=True)
+            raise
+        total, *flags = self._sum(message, loss, failed=False)
+        if any(flags):
+            failed = ", ".join(str(rank) for rank, flag in enumerate(flags) if flag)
+            raise RuntimeError(
+                f"this step failed on rank {failed}, so no rank has a gradient. "
+                "The cause is in that rank's output; the weights are unchanged."
+            )
+        return total / self.size
+
+    def _sum(self, message: torch.Tensor, loss: float, *, failed: bool) -> list[float]:
+        # Half precision would overflow in the sum, and would blur the loss.
+        wide = message.to(torch.promote_types(message.dtype, torch.float32))
+        flags = [float(failed and rank == self._rank) for rank in range(self.size)]
+        body, tail = wide[: -self.spare], wide[-self.spare :]
+        tail.copy_(torch.tensor([loss, *flags], dtype=torch.float64, device="cpu"))
+        try:
+            distributed.all_reduce(wide, group=self._group)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "another rank has exited or stopped answering, so the gradient cannot be "
+                f"averaged. The cause is in that rank's output. torch said: {error}"
+            ) from error
+        body.div_(self.size)
+        if wide is not message:
+            message.copy_(wide)
+        return list(tail.real.tolist())
+
+
+def _describe(bound: Bound) -> list[tuple[Any, ...]]:
+    tensors = [*bound.model.named_parameters(), *bound.model.named_buffers()]
+    return [
+        # The order of the axes in memory decides where each weight lies in the flat vector.
+        (name, tuple(t.shape), str(t.dtype), t.requires_grad, t.requires_grad and t.dim_order())
+        for name, t in tensors
+    ]
+
+
+def join_ranks(wanted: Any) -> Ranks | None:
+    """The ranks that `Objective`'s `distributed` argument stands for, if there are several."""
+    if wanted is False or (wanted is None and not distributed.is_available()):
+        return None
+    if wanted is None or wanted is True:
+        launched = all(name in os.environ for name in _LAUNCHER_VARIABLES)
+        if launched and not distributed.is_initialized():
+            # For each device type, torch picks the back end: gloo for the CPU, NCCL for CUDA.
+            distributed.init_process_group()
+            atexit.register(_leave)
+        if not distributed.is_initialized():
+            if wanted is None:
+                return None
+            raise RuntimeError(
+                "distributed=True needs other ranks. Start the script with torchrun, or call "
+                "torch.distributed.init_process_group first."
+            )
+        wanted = distributed.group.WORLD
+    if not isinstance(wanted, distributed.ProcessGroup):
+        raise TypeError(
+            "distributed must be True, False or a process group that this rank belongs to, "
+            f"not {wanted!r}."
+        )
+    return Ranks(wanted) if wanted.size() > 1 else None
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,0 +1,94 @@
+"""One rank of `test_distributed.py`: rank_script.py <case> <folder for results>."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+
+import pybridge
+
+DATA = torch.linspace(-1, 2, 24, dtype=torch.float64).reshape(8, 3).sin()
+
+DESCEND = """
+function (obj, x)
+    fg = PyBridge.fg!(obj, x)
+    point, gradient, steps = copy(obj.parameters), copy(obj.gradient), Float64[]
+    for _ in 1:10
+        loss, step = fg(0.0, gradient, point), 8.0
+        while fg(0.0, nothing, point - step * gradient) > loss - step * sum(abs2, gradient) / 2
+            step /= 2
+        end
+        point -= step * gradient
+        push!(steps, step)
+    end
+    obj.parameters .= point
+    return steps
+end
+"""
+
+
+def new_model(seed, width=4):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1)).double()
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+def loss(model, x, fail=False):
+    if fail:
+        raise ValueError("no good")
+    return (model(x) - x.prod(dim=1, keepdim=True)).square().mean()
+
+
+def train(model, x, **options):
+    with pybridge.Objective(model, loss, **options) as objective:
+        return {
+            "steps": pybridge.seval(DESCEND)(objective, x).clone(),
+            "mean": objective.accumulate((half,) for half in x.chunk(2)),
+            "product": objective.hvp(torch.ones_like(objective.parameters), x),
+            "loss": objective(x),
+            "gradient": objective.gradient.clone(),
+            "weights": {name: value.clone() for name, value in model.state_dict().items()},
+        }
+
+
+def caught(f):
+    try:
+        f()
+    except Exception as error:
+        return str(error)
+    raise AssertionError("it did not fail")
+
+
+def agree(rank):
+    collectives, all_reduce = [], distributed.all_reduce
+    distributed.all_reduce = lambda *a, **k: collectives.append(all_reduce(*a, **k))
+    result = train(new_model(rank), DATA.chunk(2)[rank], staged=bool(rank))
+    collectives.clear()
+    half = pybridge.Objective(new_model(rank).bfloat16(), lambda model: model[2].bias.sum() * rank)
+    half()
+    assert len(collectives) == 1 and half.gradient[-1] == 0.5
+    return result
+
+
+def fail(rank):
+    errors = [
+        caught(lambda: pybridge.Objective(new_model(0, width=4 + rank), loss)),
+        caught(lambda: pybridge.Objective(new_model(0).requires_grad_(rank == 0), loss)),
+    ]
+    objective = pybridge.Objective(new_model(rank), loss)
+    errors.append(caught(lambda: objective(DATA, rank == 1)))
+    assert objective(DATA) > 0  # both ranks can go on
+    if rank == 1:
+        return errors
+    return [*errors, caught(lambda: objective(DATA))]
+
+
+if __name__ == "__main__":
+    case, folder = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    torch.save({"agree": agree, "fail": fail}[case](rank), Path(folder, str(rank)))
+    if case == "fail" and rank == 1:
+        os._exit(0)  # with no goodbye, as if killed

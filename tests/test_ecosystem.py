@@ -1,0 +1,88 @@
+"""Julia's optimisers and AD, each against the real package."""
+
+import sys
+
+import pytest
+from children import (
+    EXAMPLES,
+    ROOT,
+    final_loss,
+    need_julia_package,
+    project_with,
+    run,
+    run_julia,
+    run_julia_tests,
+    run_python,
+)
+
+pytestmark = pytest.mark.ecosystem
+
+
+def test_optim_and_optimisers():
+    run_julia_tests("ecosystem/optim.jl", env=project_with("Optim", "Optimisers"))
+
+
+def test_lux_and_zygote():
+    packages = project_with("ChainRulesCore", "Lux", "Optimisers", "Zygote")
+    run_julia_tests("ecosystem/lux.jl", env=packages)
+
+
+@pytest.mark.parametrize(
+    ("script", "packages", "bound"),
+    [("optimisers.jl", ["Optimisers"], 0.3), ("lbfgs.jl", ["Optim"], 1e-12)],
+)
+def test_example(script, packages, bound):
+    assert final_loss(run_julia(EXAMPLES / script, env=project_with(*packages))) < bound
+
+
+def test_differentiable_takes_its_pullback_from_the_loaded_ad():
+    need_julia_package("Zygote")
+    need_julia_package("ChainRulesCore")
+    run_python("""
+        import torch
+        from torch.autograd import gradcheck
+        from pybridge import differentiable, seval, stats
+
+        x, w = (torch.randn(shape).double().requires_grad_() for shape in [(4, 3), (3, 2)])
+        cube = seval('''
+            using ChainRulesCore
+            cube(x) = x .^ 3
+            function ChainRulesCore.rrule(::typeof(cube), x)
+                return cube(x), dy -> (NoTangent(), @thunk 3 .* dy .* x .^ 2)
+            end
+            cube
+        ''')
+        assert gradcheck(differentiable(cube), x)
+
+        seval("using Zygote")
+        for code in ["tanh.(w * x) .^ n", "sum(abs2, x) * n", "(w * x, x[2, 3])"]:
+            assert gradcheck(differentiable(seval("(x, w, n) -> " + code)), (x, w, 2)), code
+
+        # The gradient belongs to the draw that the forward pass made.
+        y = differentiable(seval("x -> x .* rand(size(x)...)"))(x)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+        assert stats()["borrowed"] == 0
+    """)
+
+
+def test_juliacalls_own_values_are_accepted():
+    need_julia_package("Optimisers")
+    code = """
+        import torch, pybridge
+        pybridge.seval("using Optimisers")
+        from juliacall import Main
+
+        x = torch.ones(2, requires_grad=True)
+        double = pybridge.differentiable(Main.seval("x -> 2x"), Main.seval("(dy, x) -> (2dy,)"))
+        double(x).sum().backward()
+        pybridge.JuliaOptimizer([x], Main.Descent(0.25)).step()
+        assert x.tolist() == [0.5, 0.5]
+    """
+    run_python(code, host="juliacall")
+
+
+def test_a_missing_package_fails_this_suite(tmp_path):
+    command = [sys.executable, "-m", "pytest", "--no-skips", __file__, "-k", "test_lux_and_zygote"]
+    env = {"JULIA_PROJECT": tmp_path, "JULIA_DEPOT_PATH": tmp_path}
+    done = run(command, env=env, cwd=ROOT, status=1)
+    assert "ChainRulesCore is not in the active Julia project" in done.stdout

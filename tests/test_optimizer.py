@@ -1,0 +1,231 @@
+"""JuliaOptimizer, against torch's own optimisers."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from children import ROOT, need_julia_package
+from test_objective import Everything, X, loss, small
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
+
+import pybridge
+from pybridge import JuliaError, JuliaOptimizer, seval
+
+MOMENTUM = """
+function (x, dx, state; lr, momentum = 0)
+    velocity = get!(() -> zero(x), state, "velocity")
+    state["steps"] = get(state, "steps", 0) + 1
+    velocity .= momentum .* velocity .+ dx
+    x .-= lr .* velocity
+end
+"""
+
+
+def with_momentum(params):
+    return JuliaOptimizer(params, seval(MOMENTUM), lr=0.05, momentum=0.9)
+
+
+def optimisers(rule):
+    def make(params, **options):
+        need_julia_package("Optimisers")
+        return JuliaOptimizer(params, seval(f"import Optimisers; Optimisers.{rule}"), **options)
+
+    return make
+
+
+def case(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.ecosystem)
+
+
+def smooth():
+    """Adam would turn the rounding noise in the gradient of a bias before a norm into steps."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def train(model, optimizer, steps, scheduler=None, x=X):
+    def closure():
+        optimizer.zero_grad()
+        value = loss(model, x)
+        value.backward()
+        return value
+
+    for _ in range(steps):
+        value = optimizer.step(closure)
+        if scheduler:
+            scheduler.step()
+    return value
+
+
+def groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.002}, {"params": model[2].parameters()}]
+
+
+@pytest.mark.parametrize(
+    "schedule", [lambda o: StepLR(o, 5, 0.5), lambda o: OneCycleLR(o, [0.01, 0.02], 31)]
+)
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (with_momentum, lambda p: torch.optim.SGD(p, lr=0.05, momentum=0.9)),
+        case(
+            optimisers("AdamW(0.01, (0.9, 0.99), 0.1)"),
+            lambda p: torch.optim.AdamW(p, 0.01, (0.9, 0.99), weight_decay=0.1),
+            id="AdamW",
+        ),
+    ],
+)
+def test_groups_closures_and_schedulers_match_torchs(ours, theirs, schedule):
+    if ours is not with_momentum and isinstance(schedule(theirs(groups(smooth()))), OneCycleLR):
+        # With changing betas, Optimisers corrects the bias by their product and torch by a power.
+        def schedule(optimizer):
+            return OneCycleLR(optimizer, [0.01, 0.02], 31, cycle_momentum=False)
+
+    results = []
+    for make in (ours, theirs):
+        model = smooth()
+        optimizer = make(groups(model))
+        results.append((train(model, optimizer, 30, schedule(optimizer)), model.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert pybridge.stats()["borrowed"] == 0
+
+
+@pytest.mark.parametrize("make", [with_momentum, case(optimisers("Momentum(0.05)"), id="Momentum")])
+def test_every_kind_of_parameter(make):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"all": Everything(), "conv": nn.Conv2d(3, 2, 2)})
+    model.conv.to(memory_format=torch.channels_last)
+    model.scale = nn.Parameter(torch.tensor(2.0))
+    reference = copy.deepcopy(model)
+    tokens, image = torch.randint(7, (5, 3)), torch.randn(1, 3, 4, 4)
+    sgd = torch.optim.SGD(reference.parameters(), lr=0.05, momentum=0.9)
+    for each, optimizer in ((model, make(model.parameters())), (reference, sgd)):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (each.scale * loss(each.all, tokens) + loss(each.conv, image)).backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_momentum,
+        *(
+            case(optimisers(rule), id=rule)
+            for rule in ("Adam(0.01)", "RAdam()", "RMSProp()", "Rprop()", "Descent(0.01)")
+        ),
+        case(optimisers("OptimiserChain(Optimisers.AccumGrad(3), Optimisers.Adam())"), id="chain"),
+    ],
+)
+def test_a_resumed_run_continues_exactly(make):
+    def start():
+        model = small()
+        optimizer = make(groups(model))
+        return model, optimizer, StepLR(optimizer, 3, 0.5)
+
+    first, second, file = start(), start(), io.BytesIO()
+    train(*first[:2], 5, first[2])
+    torch.save([part.state_dict() for part in first], file)
+    file.seek(0)
+    for part, saved in zip(second, torch.load(file, weights_only=True), strict=True):
+        part.load_state_dict(saved)
+    before = copy.deepcopy(first[0].state_dict())
+    for model, optimizer, scheduler in (first, second):
+        train(model, optimizer, 7, scheduler)
+    torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
+    assert not torch.equal(before["2.weight"], first[0][2].weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("function", with_momentum), case("adam", optimisers("Adam(0.01)"), id="Adam")],
+)
+def test_a_checkpoint_of_format_1_continues(name, make):
+    """Each file has a model and its optimiser after 5 steps. Never write them again."""
+    resumed, uninterrupted = smooth(), smooth()
+    optimizer = make(resumed.parameters())
+    saved = torch.load(ROOT / f"tests/data/optimizer-1-{name}.pt", weights_only=True)
+    assert saved["optimizer"]["format_version"] == 1
+    resumed.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    train(resumed, optimizer, 5)
+    train(uninterrupted, make(uninterrupted.parameters()), 10)
+    torch.testing.assert_close(resumed.state_dict(), uninterrupted.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda saved: {"state": {}, "param_groups": []}, "not the state_dict of a JuliaOptimizer"),
+        (lambda saved: saved | {"format_version": 2}, "Upgrade"),
+        (lambda saved: saved | {"rule": "Adam"}, "rule Adam"),
+        (lambda saved: saved | {"param_groups": saved["param_groups"] * 2}, "number of parameter"),
+    ],
+)
+def test_a_foreign_checkpoint_is_refused_and_changes_nothing(spoil, cause):
+    model = small()
+    optimizer = with_momentum(model.parameters())
+    train(model, optimizer, 2)
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(ValueError, match=cause):
+        optimizer.load_state_dict(spoil(before))
+    torch.testing.assert_close(optimizer.state_dict()["state"], before["state"])
+
+
+def test_loading_shares_no_memory_with_the_checkpoint():
+    model = small()
+    first, second = with_momentum(model.parameters()), with_momentum(model.parameters())
+    train(model, first, 1)
+    before = copy.deepcopy(first.state_dict())
+    second.load_state_dict(first.state_dict())
+    train(model, second, 1)
+    torch.testing.assert_close(first.state_dict()["state"], before["state"])
+
+
+def test_a_step_between_forward_and_backward_is_an_error():
+    model = small()
+    optimizer = with_momentum(model.parameters())
+    loss(model, X).backward()
+    stale = loss(model, X)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "cause"),
+    [
+        ("(x, dx) -> x .- dx", {}, "Update in place"),
+        ("x -> nothing", {}, "neither"),
+        ("(x, dx) -> nothing", {"lr": 0.1}, "no option `lr`"),
+        ('(x, dx, state) -> (state["f"] = sin; nothing)', {}, "checkpoint cannot hold"),
+        ("Ref(1)", {}, "not a rule"),
+        ("Float32", {}, "not a rule"),
+    ],
+)
+def test_a_bad_rule_is_explained(rule, options, cause):
+    model = smooth()
+    with pytest.raises(JuliaError, match=cause):
+        train(model, JuliaOptimizer(model.parameters(), seval(rule), **options), 1)
+    torch.testing.assert_close(model.state_dict(), smooth().state_dict())
+
+
+@pytest.mark.ecosystem
+def test_an_option_that_the_rule_lacks_is_not_ignored():
+    model = small()
+    optimizer = optimisers("Adam()")([{"params": model.parameters(), "weight_decay": 0.1}])
+    with pytest.raises(JuliaError, match="choose among betas, eps, lr"):
+        train(model, optimizer, 1)
+
+
+def test_what_is_not_julias_is_refused():
+    with pytest.raises(TypeError, match="seval"):
+        JuliaOptimizer(small().parameters(), "Adam()")
+    with pytest.raises(JuliaError, match="Python object"):
+        JuliaOptimizer(small().parameters(), print)
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(with_momentum(small().parameters()))
