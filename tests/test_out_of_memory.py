@@ -12,6 +12,7 @@ from children import JULIA_HOSTS, PYTHON_HOSTS, ROOT, run_julia_tests, run_pytho
 from torch import nn
 
 import pybridge
+from pybridge._objective.checkpoint import RandomCheckpoint
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces rlimits")
 
@@ -124,3 +125,12 @@ def test_an_objective_survives_a_real_limit(host):
 def test_a_julia_script_survives_a_real_limit(host):
     env = {"PYBRIDGE_GOVERNOR": "off"}  # or it would collect before the failure
     run_julia_tests("memory_cases.jl", "out_of_memory", host, host=host, env=env)
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: random.gauss(0, 1), numpy.random.randn])
+def test_the_random_checkpoint_follows_every_draw(draw):
+    for _ in range(700):  # past the point at which a generator renews its words
+        checkpoint = RandomCheckpoint(torch.device("cpu"))
+        first = draw()
+        checkpoint.restore()
+        assert draw() == first

@@ -20,10 +20,9 @@ from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
-from pybridge._hosts.locate import find_julia, package_folder
+from benchmarks import children
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
 
 WAYS = {
     "torch": "pure PyTorch",
@@ -50,40 +49,30 @@ MOST_STEPS = 100  # where a way is very slow, or would take gigabytes
 def start(workload: str, way: str, steps: int) -> subprocess.Popen[str]:
     if way == "full" or (way == "none" and workload != "mlp"):
         steps = min(steps, MOST_STEPS)
-    command: list[object] = [sys.executable, HERE / "torch_loop.py", workload, steps]
+    command = children.python(HERE / "torch_loop.py", workload, steps)
     if way != "torch":
-        command = [find_julia().executable, "--startup-file=no", HERE / "loop.jl"]
-        command += [workload, steps, way]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples"))),
-        "JULIA_LOAD_PATH": os.pathsep.join(("@", "@v#.#", str(package_folder()), "@stdlib")),
-        "JULIA_PYTHONCALL_EXE": sys.executable,
-        "JULIA_CONDAPKG_BACKEND": "Null",
-        "OPENBLAS_NUM_THREADS": "1",
-        "JULIA_NUM_THREADS": "1",
-        "PYBRIDGE_GOVERNOR": "on" if way in ("govern", "scope") else "off",
-    }
+        command = children.julia(HERE / "loop.jl", workload, steps, way)
+    governor = "on" if way in ("govern", "scope") else "off"
+    environment = children.environment() | {"PYBRIDGE_GOVERNOR": governor}
     pipe = subprocess.PIPE
-    return subprocess.Popen(
-        list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, text=True
-    )
+    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
 
 
 def run(workload: str, ways: list[str], steps: int, cores: queue.Queue[int]) -> Results:
     core = cores.get()
-    children = {way: start(workload, way, steps * WORKLOADS[workload][2]) for way in ways}
+    running = {way: start(workload, way, steps * WORKLOADS[workload][2]) for way in ways}
     try:
-        for way, child in children.items():
+        for way, child in running.items():
             if child.stdout is None or child.stdout.readline() != "ready\n":
                 sys.exit(f"{workload} with {WAYS[way]} did not start. {__doc__.splitlines()[-1]}")
             if hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(child.pid, {core})
-        for child in children.values():
+        for child in running.values():
             print(file=child.stdin, flush=True)
-        outputs = {way: child.communicate()[0] for way, child in children.items()}
+        outputs = {way: child.communicate()[0] for way, child in running.items()}
         return {(workload, way): json.loads(output) for way, output in outputs.items()}
     finally:
-        for child in children.values():
+        for child in running.values():
             child.kill()
         cores.put(core)
 

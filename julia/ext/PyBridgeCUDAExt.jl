@@ -74,9 +74,10 @@ end
 function packed_order(layout::Layout)
     DLPack.ispacked(layout) && return collect(eachindex(layout.size))
     axes = sortperm(layout.strides)
-    (; eltype, address, writable, device) = layout
+    (; eltype, dtype, address, writable, device) = layout
     sorted = Layout(
         eltype,
+        dtype,
         address,
         layout.size[axes],
         layout.strides[axes],

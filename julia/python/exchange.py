@@ -126,6 +126,15 @@ def torch_exchange_api() -> Any:
     return getattr(_import("torch").Tensor, "__dlpack_c_exchange_api__", None)
 
 
+def torch_names() -> tuple[Any, ...]:
+    """What `borrow_torch.jl` needs to make the checks of `_offer_tensor` itself."""
+    torch = sys.modules["torch"]
+    tensor, storage = torch.Tensor, torch.UntypedStorage
+    of_tensor = sys.intern("requires_grad"), tensor.is_neg, tensor.numpy, tensor.untyped_storage
+    of_storage = storage.resizable, storage.data_ptr, storage.nbytes
+    return tensor, torch.nn.Parameter, *of_tensor, *of_storage
+
+
 def view_of(
     storage: Any, address: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Any:

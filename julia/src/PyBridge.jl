@@ -19,6 +19,7 @@ include("abi/cpython.jl")
 include("abi/dlpack.jl")
 include("abi/return_queue.jl")
 
+include("ownership/chain.jl")
 include("ownership/device.jl")
 include("ownership/lease.jl")
 include("ownership/loan.jl")
@@ -34,6 +35,7 @@ include("python/modules.jl")
 include("python/exceptions.jl")
 
 include("ownership/borrow.jl")
+include("ownership/borrow_torch.jl")
 include("ownership/lend.jl")
 include("training/objective.jl")
 

@@ -19,7 +19,8 @@ for T in (Any, Nothing, Bool, Int, Float64, String, PyPtr, Object)
 end
 
 for T in (Float32, Float64, Int64), N in 0:5
-    precompile(new_handle, (Lease, Layout, Type{T}, Val{N}))
-    precompile(shareable_layout, (Array{T, N}, Array{T, N}, Symbol))
-    precompile(shareable_layout, (TensorHandle{T, N}, TensorHandle{T, N}, Symbol))
+    precompile(Wrapper{T, N}(), (Lease, Layout))
+    precompile(lend, (Array{T, N},))
+    precompile(new_tensor, (Array{T, N}, Symbol, Bool))
+    precompile(new_tensor, (TensorHandle{T, N}, Symbol, Bool))
 end

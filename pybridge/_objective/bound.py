@@ -13,6 +13,9 @@ from pybridge._objective.mirror import HostMirror
 
 Batch = tuple[Any, ...]
 
+# Where `Tensor.backward` ends up, after checks that cost a tenth of a tiny model's step.
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
 
 class Bound:
     """All that an open engine holds, so that closing drops it in one go."""
@@ -37,6 +40,7 @@ class Bound:
         ]
         self.parameters, self.gradient = (place.view for place in self._places)
         self._identities = _identities(self.modules())
+        self._seed = self.flat.data.new_tensor(1)
 
     def modules(self) -> list[nn.Module]:
         """What `model.modules()` gives, in a fraction of its time and in no set order."""
@@ -77,7 +81,14 @@ class Bound:
 
     def backward(self, loss: torch.Tensor) -> None:
         self.flat.clear_gradient()
-        loss.backward()
+        if _run_backward is None or loss.ndim or torch.overrides.has_torch_function_unary(loss):
+            loss.backward()
+        else:
+            if self._seed.dtype != loss.dtype or self._seed.device != loss.device or self._seed._version:
+                self._seed = torch.ones_like(loss)  # again, if a hook has written to it
+            _run_backward(
+                (loss,), (self._seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
         self.flat.collect_gradient()
 
     def multiply_hessian(self, loss: torch.Tensor, vector: torch.Tensor, out: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """The steps of an Objective. Python's and Julia's `Objective` are both fronts for this."""
 
+import ctypes
 import itertools
 import math
 import weakref
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from pybridge import _runtime
 from pybridge._governor.out_of_memory import is_out_of_memory, retry_on_oom
 from pybridge._objective.bound import Batch, Bound
 from pybridge._objective.checkpoint import BufferCheckpoint, RandomCheckpoint
@@ -43,7 +43,7 @@ class Engine:
         self._state: Bound | str = bound  # or why it is closed
         self.layout = {name: slot.span for name, slot in bound.flat.slots.items()}
         self.front: Any = None  # a weak reference to Python's Objective
-        self.weights_lease: Any = None  # Julia's hold on the parameters, once it has one
+        self._frozen, self._lease = ctypes.c_bool(), None
         _open_engines.add(self)
 
     @property
@@ -162,7 +162,7 @@ class Engine:
         bound.sync(modules)
         buffers, generators = BufferCheckpoint(modules), RandomCheckpoint(bound.flat.data.device)
         try:
-            self._freeze_weights(True)
+            self._frozen.value = True
             with torch.enable_grad():
                 loss = bound.forward(batch)
                 # A device's backward thread could not enter Julia.
@@ -175,16 +175,18 @@ class Engine:
                 generators.restore()
             raise
         finally:
-            self._freeze_weights(False)
+            self._frozen.value = False
             # Now, not at the next call: by then the optimiser has stepped, and taking in what
             # the forward pass did to a weight would undo that step.
             bound.take_in_changes()
             torch.clear_autocast_cache()
 
-    def _freeze_weights(self, frozen: bool) -> None:
-        """Autograd would not see a write by Julia between the forward and the backward pass."""
-        if self.weights_lease is not None and _runtime.can_enter():
-            _runtime.request("freeze", self.weights_lease, frozen)
+    def guard_with(self, lease: Any, flag_address: int) -> None:
+        """Set the `frozen` flag of Julia's `lease` on the parameters during each pass.
+
+        Autograd would not see a write by Julia between the forward and the backward pass.
+        """
+        self._frozen, self._lease = ctypes.c_bool.from_address(flag_address), lease
 
     def sync(self) -> None:
         bound = self.bound

@@ -1,5 +1,5 @@
 """
-The part of CPython's stable ABI that the bridge speaks, bound at run time by [`bind!`](@ref).
+The part of CPython's C API that the bridge speaks, bound at run time by [`bind!`](@ref).
 
 Functions keep their C names and conventions. The caller holds the GIL.
 """
@@ -39,6 +39,8 @@ const FUNCTIONS = (
     :PyObject_SetAttrString => (Cint, PyPtr, Cstring, PyPtr),
     :PyObject_HasAttrString => (Cint, PyPtr, Cstring),
     :PyObject_Call => (PyPtr, PyPtr, PyPtr, PyPtr),
+    :PyObject_CallOneArg => (PyPtr, PyPtr, PyPtr),
+    :PyObject_GetAttr => (PyPtr, PyPtr, PyPtr),
     :PyObject_Repr => (PyPtr, PyPtr),
     :PyObject_IsTrue => (Cint, PyPtr),
     :PySequence_Tuple => (PyPtr, PyPtr),
@@ -54,6 +56,7 @@ const FUNCTIONS = (
     :PyLong_FromLongLong => (PyPtr, Clonglong),
     :PyLong_FromString => (PyPtr, Cstring, Ptr{Cvoid}, Cint),
     :PyLong_AsLongLongAndOverflow => (Clonglong, PyPtr, Ref{Cint}),
+    :PyLong_AsVoidPtr => (Ptr{Cvoid}, PyPtr),
     :PyNumber_ToBase => (PyPtr, PyPtr, Cint),
     :PyFloat_FromDouble => (PyPtr, Cdouble),
     :PyFloat_AsDouble => (Cdouble, PyPtr),

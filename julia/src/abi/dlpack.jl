@@ -70,15 +70,13 @@ end
 # Element types
 
 const ELTYPES = Dict{DLDataType, DataType}()
-const DTYPES = IdDict{DataType, DLDataType}()
 const FAMILIES = ("int", "uint", "float", "opaque", "bfloat", "complex", "bool")
+const COMPLEX = 5 # its place in `FAMILIES`, from 0
 
-function register_eltype!(T::DataType, family::String)
-    dtype = DLDataType(findfirst(==(family), FAMILIES) - 1, 8 * sizeof(T), 1)
-    ELTYPES[dtype] = T
-    DTYPES[T] = dtype
-    return nothing
-end
+DLDataType(T::DataType, family::String) = DLDataType(findfirst(==(family), FAMILIES) - 1, 8 * sizeof(T), 1)
+
+"The inverse of `ELTYPES`, or `nothing`."
+dtype_of(::Type) = nothing
 
 for (family, types) in (
         "bool" => (Bool,),
@@ -87,7 +85,11 @@ for (family, types) in (
         "float" => (Float16, Float32, Float64),
         "complex" => (ComplexF16, ComplexF32, ComplexF64),
     )
-    foreach(T -> register_eltype!(T, family), types)
+    for T in types
+        dtype = DLDataType(T, family)
+        ELTYPES[dtype] = T
+        @eval dtype_of(::Type{$T}) = $dtype
+    end
 end
 
 "The name that torch and NumPy give to `dtype`."
@@ -111,7 +113,7 @@ end
 """
 Where an array's elements lie. Axes are in Julia's order, and strides count elements.
 
-This is the one place where axes are reversed: see [`layout`](@ref) and [`new_tensor`](@ref).
+This is the one place where axes are reversed: see [`layout`](@ref) and [`write_tensor`](@ref).
 """
 struct Layout
     eltype::DataType
@@ -120,10 +122,19 @@ struct Layout
     strides::Vector{Int}
     writable::Bool
     device::Device
+    dtype::DLDataType
+    span::UnitRange{UInt} # the addresses of the bytes from the lowest element to the highest
+
+    function Layout(@nospecialize(T::DataType), dtype::DLDataType, address, size, strides, writable, device)
+        offsets, bytes = extent(size, strides), Int(dtype.bits) ÷ 8
+        start = address + Base.checked_mul(first(offsets), bytes) % UInt
+        total = Base.checked_mul(Base.checked_length(offsets), bytes)
+        span = total == 0 ? UnitRange{UInt}(1, 0) : UnitRange{UInt}(start, start + total % UInt - 1)
+        return new(T, address, size, strides, writable, device, dtype, span)
+    end
 end
 
-Base.isempty(layout::Layout) = any(iszero, layout.size)
-elsize(layout::Layout) = Int(DTYPES[layout.eltype].bits) ÷ 8
+Base.isempty(layout::Layout) = isempty(layout.span)
 
 "The offsets, in elements from the first, that `size` and `strides` can reach."
 function extent(size, strides)
@@ -137,17 +148,11 @@ function extent(size, strides)
     return low:high
 end
 
-"The addresses of the bytes that `layout` spans."
-function span(layout::Layout)
-    isempty(layout) && return UnitRange{UInt}(1, 0)
-    offsets = extent(layout.size, layout.strides)
-    bytes = elsize(layout)
-    start = layout.address + Base.checked_mul(first(offsets), bytes) % UInt
-    total = Base.checked_mul(Base.checked_length(offsets), bytes)
-    return UnitRange{UInt}(start, start + total % UInt - 1)
-end
+nbytes(layout::Layout) = Int(length(layout.span))
 
-nbytes(layout::Layout) = Int(length(span(layout)))
+function lies_within(layout::Layout, start::UInt, nbytes::UInt)
+    return isempty(layout) || start <= first(layout.span) && last(layout.span) < start + nbytes
+end
 
 "Whether the elements lie as those of an `Array` do."
 function ispacked(layout::Layout)
@@ -169,6 +174,7 @@ struct Export
 end
 
 const NO_EXPORT = Export(C_NULL, true)
+const ENDED_EXPORT = Export(C_NULL, false) # deleted early, since something else holds the memory
 
 function delete(taken::Export)
     taken.managed == C_NULL && return nothing
@@ -231,29 +237,27 @@ function header(taken::Export)
 end
 
 "Check a producer's tensor and say where its elements lie."
-function layout(taken::Export; writable::Bool = true)
+function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = true)
     tensor, flags = header(taken)
+    writable &= flags & (READ_ONLY | IS_COPIED) == 0 # a write to a producer's copy would be lost
     device = tensor.device.type in HOST_DEVICES ? HOST : tensor.device
     T = element_type(tensor.dtype)
     rank = Int(tensor.ndim)
     0 <= rank <= MAX_RANK || malformed("rank $rank, outside 0 to $MAX_RANK")
     rank > 0 && tensor.shape == C_NULL && malformed("no shape")
-    size = [Int(unsafe_load(tensor.shape, axis)) for axis in rank:-1:1]
-    any(<(0), size) && malformed("a negative length in its shape")
-    strides = similar(size)
-    # A write to the producer's own copy would be lost.
-    writable &= flags & (READ_ONLY | IS_COPIED) == 0
+    resize!(size, rank)
+    resize!(strides, rank)
+    count, overflow = 1, false
+    for i in 1:rank
+        size[i] = unsafe_load(tensor.shape, rank + 1 - i)
+        size[i] < 0 && malformed("a negative length in its shape")
+        strides[i] = tensor.strides == C_NULL ? count : unsafe_load(tensor.strides, rank + 1 - i)
+        count, overflow = Base.mul_with_overflow(count, max(size[i], 1))
+        overflow && malformed("a shape or strides that overflow")
+    end
     address = UInt(tensor.data) + tensor.byte_offset
-    found = Layout(T, address, size, strides, writable, device)
-    try
-        count = 1
-        for i in 1:rank
-            strides[i] = tensor.strides == C_NULL ?
-                count :
-                unsafe_load(tensor.strides, rank + 1 - i)
-            count = Base.checked_mul(count, max(size[i], 1))
-        end
-        span(found)
+    found = try
+        Layout(T, tensor.dtype, address, size, strides, writable, device)
     catch err
         err isa OverflowError || rethrow()
         malformed("a shape or strides that overflow")
@@ -264,13 +268,30 @@ function layout(taken::Export; writable::Bool = true)
     return found
 end
 
+const SCRATCH = (Int[], Int[])
+
+"""
+The layout of real numbers on the host. For anything else, `nothing` instead of an error.
+
+Its size and strides last until the next call, so run no Python code while it is in use.
+"""
+function plain_layout(taken::Export)
+    found = try
+        layout(taken, SCRATCH...)
+    catch err
+        err isa ExchangeError || rethrow()
+        return nothing
+    end
+    return found.device == HOST && found.dtype.code != COMPLEX ? found : nothing
+end
+
 # Producing
 
-"One `malloc`ed block that describes `layout`, for a consumer who calls `deleter` on it."
-function new_tensor(layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
+tensor_bytes(layout::Layout) = sizeof(DLManagedTensorVersioned) + 2 * length(layout.size) * sizeof(Int64)
+
+"Describe `layout` in a `block` of `tensor_bytes`, for a consumer who calls `deleter` on it."
+function write_tensor(block::Ptr{Cvoid}, layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
     rank = length(layout.size)
-    block = Libc.malloc(sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(Int64))
-    block == C_NULL && throw(OutOfMemoryError())
     shape = Ptr{Int64}(block + sizeof(DLManagedTensorVersioned))
     strides = shape + rank * sizeof(Int64)
     for i in 1:rank
@@ -278,7 +299,7 @@ function new_tensor(layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
         unsafe_store!(strides, layout.strides[i], rank + 1 - i)
     end
     data = Ptr{Cvoid}(layout.address)
-    tensor = DLTensor(data, layout.device, rank, DTYPES[layout.eltype], shape, strides, 0)
+    tensor = DLTensor(data, layout.device, rank, layout.dtype, shape, strides, 0)
     flags = layout.writable ? UInt64(0) : READ_ONLY
     unsafe_store!(
         Ptr{DLManagedTensorVersioned}(block),

@@ -58,13 +58,19 @@ give_back(block::Ptr{Cvoid}) = ccall(deleter(), Cvoid, (Ptr{Cvoid},), block)
 "What a block's second word must hold when it goes out."
 context() = Ptr{Cvoid}(HEAD[])
 
-"A block with no payload, for lending something that is not a tensor."
-function new_block()
-    block = Libc.malloc(2 * sizeof(UInt))
-    block == C_NULL && throw(OutOfMemoryError())
-    unsafe_store!(Ptr{Ptr{Cvoid}}(block), context(), 2)
-    return block
+const PREFIX = 16 # before each block, for its owner's address; it keeps `malloc`'s alignment
+
+"A block of `nbytes`, or of two words at least. The caller roots the mutable `owner`."
+function new_block(owner, nbytes::Int)
+    start = Libc.malloc(PREFIX + max(nbytes, 2 * sizeof(UInt)))
+    start == C_NULL && throw(OutOfMemoryError())
+    unsafe_store!(Ptr{Ptr{Cvoid}}(start), pointer_from_objref(owner))
+    unsafe_store!(Ptr{Ptr{Cvoid}}(start + PREFIX), context(), 2)
+    return start + PREFIX
 end
+
+owner(block::Ptr{Cvoid}) = unsafe_pointer_to_objref(unsafe_load(Ptr{Ptr{Cvoid}}(block - PREFIX)))
+free(block::Ptr{Cvoid}) = Libc.free(block - PREFIX)
 
 "Call `f(block)` for each block that has come back, and empty the queue. `f` may free it."
 function drain(f)

@@ -11,7 +11,7 @@ As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do no
 """
 function borrow(@nospecialize(x))
     enter_bridge()
-    reference = new_reference(x)
+    reference = new_reference(x)::PyPtr
     reference == NULL && throw(ExchangeError(not_a_tensor(x)))
     return consume(ptr -> borrow_from(ptr, current_scope()), reference)
 end
@@ -25,6 +25,8 @@ function not_a_tensor(@nospecialize(x))
 end
 
 function borrow_from(producer::PyPtr, scope::Scope)
+    handle = borrow_quickly(producer, scope)
+    handle === nothing || return handle
     return consume(call(helper(:exchange, :offer), (producer, shared_device()))) do offer
         source, storage = item(offer, 1), item(offer, 2)
         taken = take_export(source)
@@ -35,14 +37,14 @@ function borrow_from(producer::PyPtr, scope::Scope)
             rethrow()
         end
         held = storage == py.None ? NULL : incref(storage)
-        lease = Lease(scope, taken, held, DLPack.span(layout))
+        lease = Lease(scope, taken, held, layout.span)
         layout.device == DLPack.HOST ? new_handle(lease, layout) : on_device(lease, layout)
     end
 end
 
 "The GPU package's array for `lease`. Its views keep the memory, as a loan does, past a release."
 function on_device(lease::Lease, layout::Layout)
-    block = open_loan!(ReturnQueue.new_block(), Loan(nothing, lease, 0, nothing))
+    block = open_loan!(Loan(nothing, lease))
     array, hold = try
         device_array(BACKEND[], layout, LastAlias(Abandon(lease), block))
     catch
@@ -80,22 +82,10 @@ function checked_layout(taken::DLPack.Export, offer::PyPtr)
     check_device(layout.device, item(offer, 2) != py.None)
     item(offer, 2) == py.None && return layout
     start, nbytes = as_int(item(offer, 4)) % UInt, as_int(item(offer, 5)) % UInt
-    span = DLPack.span(layout)
-    if !isempty(span) && (first(span) < start || last(span) >= start + nbytes)
+    if !DLPack.lies_within(layout, start, nbytes)
         DLPack.malformed(
             "elements outside its storage, as after a failed or a shrinking resize",
         )
     end
     return layout
-end
-
-const TORCH_API = Ref{Union{Missing, Nothing, DLPack.DLPackExchangeAPI}}(missing)
-
-"torch's C exchange API, or `nothing` for a torch without one. Imports torch."
-function torch_exchange_api()
-    known = TORCH_API[]
-    known === missing || return known
-    api = consume(DLPack.exchange_api, call(helper(:exchange, :torch_exchange_api), ()))
-    TORCH_API[] = api
-    return api
 end

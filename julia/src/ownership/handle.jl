@@ -45,21 +45,24 @@ function wrap_memory(lease::Lease, address::UInt, ::Type{T}, size::Dims) where {
     return data
 end
 
-new_handle(lease::Lease, layout::Layout) = new_handle(
-    lease,
-    layout,
-    layout.eltype,
-    Val(length(layout.size)),
-)
+"Makes handles. Calling one of these costs far less than dispatching on `T` and `Val(N)`."
+struct Wrapper{T, N} end
 
-function new_handle(lease::Lease, layout::Layout, ::Type{T}, ::Val{N}) where {T, N}
+const WRAPPERS = Dict{Tuple{DLPack.DLDataType, Int}, Any}()
+
+function new_handle(lease::Lease, layout::Layout)
+    rank = length(layout.size)
+    return get!(() -> Wrapper{layout.eltype, rank}(), WRAPPERS, (layout.dtype, rank))(lease, layout)
+end
+
+function (::Wrapper{T, N})(lease::Lease, layout::Layout) where {T, N}
     size = ntuple(i -> layout.size[i], Val(N))
     if layout.writable && DLPack.ispacked(layout)
         return TensorHandle(wrap_memory(lease, layout.address, T, size), lease)
     end
     strides = ntuple(i -> layout.strides[i], Val(N))
     offsets = DLPack.extent(size, strides)
-    data = wrap_memory(lease, first(DLPack.span(layout)), T, (length(offsets),))
+    data = wrap_memory(lease, first(layout.span), T, (length(offsets),))
     return StridedHandle(data, lease, 1 - first(offsets), size, strides, layout.writable)
 end
 

@@ -3,7 +3,7 @@
 
 "The leases that end together. It is parametrised only to let `Lease` refer to it."
 mutable struct LeaseSet{L}
-    const leases::Vector{L}
+    const leases::Chain{L, :before_in_scope, :after_in_scope}
     const parent::Union{Nothing, LeaseSet{L}}
     open::Bool
     result::Any # what leaves the scope with its leases intact
@@ -18,8 +18,10 @@ mutable struct Lease
     const address::UInt
     const nbytes::Int
     scope::Union{Nothing, LeaseSet{Lease}} # `nothing` once settled
-    slot::Int                              # its place in `scope.leases`
-    entry::Int                             # its place in `LEASES`
+    before_in_scope::Union{Nothing, Lease}
+    after_in_scope::Union{Nothing, Lease}
+    before::Union{Nothing, Lease} # in `LEASES`
+    after::Union{Nothing, Lease}
     @atomic deferred::Bool
     next_deferred::Union{Nothing, Lease}
     const made::Any # while tracing, a `Site`
@@ -34,32 +36,16 @@ mutable struct Lease
         nbytes = 0,
         made = nothing,
     )
-        return new(
-            true,
-            false,
-            1,
-            tensor,
-            object,
-            address,
-            nbytes,
-            nothing,
-            0,
-            0,
-            false,
-            nothing,
-            made,
-            nothing,
-            nothing,
-        )
+        return new(true, false, 1, tensor, object, address, nbytes, nothing, nothing, nothing, nothing, nothing, false, nothing, made, nothing, nothing)
     end
 end
 
 "Every lease that has not been given back, for the report."
-const LEASES = Lease[]
+const LEASES = Chain{Lease, :before, :after}()
 
 const Scope = LeaseSet{Lease}
 
-Scope(parent::Union{Nothing, Scope}) = Scope(Lease[], parent, true, nothing)
+Scope(parent::Union{Nothing, Scope}) = Scope(fieldtype(Scope, :leases)(), parent, true, nothing)
 
 "Holds the leases that last until `release!` or collection."
 const UNSCOPED = Scope(nothing)
@@ -69,28 +55,19 @@ function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, span::UnitRan
     address, nbytes = isempty(span) ? (UInt(0), 0) : (first(span), Int(length(span)))
     lease = Lease(; tensor, object, address, nbytes, made = current_site())
     join!(scope, lease)
-    lease.entry = length(push!(LEASES, lease))
+    push!(LEASES, lease)
     record!(lease, +1)
     return lease
-end
-
-"Remove `lease` from `leases`, in which the field `place` gives each one's index."
-@inline function swap_remove!(leases::Vector{Lease}, lease::Lease, place::Symbol)
-    moved = pop!(leases)
-    moved === lease && return nothing
-    leases[setfield!(moved, place, getfield(lease, place))] = moved
-    return nothing
 end
 
 function join!(scope::Scope, lease::Lease)
     push!(scope.leases, lease)
     lease.scope = scope
-    lease.slot = length(scope.leases)
     return nothing
 end
 
 function leave!(scope::Scope, lease::Lease)
-    swap_remove!(scope.leases, lease, :slot)
+    delete!(scope.leases, lease)
     lease.scope = nothing
     return nothing
 end
@@ -148,7 +125,7 @@ end
 
 function drop_hold!(lease::Lease)
     (lease.holds -= 1) == 0 || return nothing
-    swap_remove!(LEASES, lease, :entry)
+    delete!(LEASES, lease)
     record!(lease, -1)
     lease.device === nothing || end_device_hold!(lease.device)
     DLPack.delete(lease.tensor)

@@ -7,7 +7,7 @@ A torch tensor, or with `to = :numpy` a NumPy array, on the memory of `A`, with 
 An array whose memory cannot be shared, such as a range, a `BitArray` or a reversed view, is
 refused. `copy = true` lends a copy instead.
 """
-function lend(@nospecialize(A::AbstractArray); to::Symbol = :torch, copy::Bool = false)
+function lend(A::AbstractArray; to::Symbol = :torch, copy::Bool = false)
     to in (:torch, :numpy) ||
         throw(ArgumentError("`to` must be :torch or :numpy, not :$to"))
     enter_bridge()
@@ -17,7 +17,7 @@ function lend(@nospecialize(A::AbstractArray); to::Symbol = :torch, copy::Bool =
                 "floats or complex floats. Convert it first, for example with `Float32.(A)`.",
         ))
     end
-    return Object(new_tensor(copy ? packed_copy(A) : A, to, false))
+    return Object(copy ? new_tensor(packed_copy(A), to, false) : new_tensor(A, to, false))
 end
 
 function lend(@nospecialize(x); kwargs...)
@@ -35,7 +35,7 @@ function packed_copy(A::AbstractArray)
         similar(root, eltype(A), size(A)) .= A
 end
 
-is_tensor_eltype(@nospecialize(T)) = haskey(DLPack.DTYPES, T)
+is_tensor_eltype(T::Type) = DLPack.dtype_of(T) !== nothing
 
 const Permuted = Union{Transpose{<:Number}, Adjoint{<:Real}, PermutedDimsArray}
 
@@ -75,11 +75,11 @@ function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
     # torch ignores the read-only flag, and only a whole read-only handle gives its address.
     writable || to === :numpy && A === root || return "is read-only"
     lengths = collect(Int, size(A))
-    steps = Int[n > 1 && !isempty(A) ? s : abs(s) for (n, s) in zip(lengths, strides(A))]
+    steps = collect(Int, map((n, s) -> n > 1 && !isempty(A) ? s : abs(s), size(A), strides(A)))
     any(<(0), steps) && return "has negative strides" # on which torch aborts the process
     address = first_address(A)
     address % Base.datatype_alignment(T) == 0 || return "is not aligned"
-    return Layout(T, address, lengths, steps, writable, device)
+    return Layout(T, DLPack.dtype_of(T), address, lengths, steps, writable, device)
 end
 
 """
@@ -91,7 +91,7 @@ anchor(root::Buffer) = root
 anchor(root::Vector) = VERSION >= v"1.11" ? buffer(root) : reshape(root, length(root), 1)
 
 "A new reference to a tensor on the memory of `A`, or, if `copying`, on a copy where need be."
-function new_tensor(@nospecialize(A::AbstractArray), to::Symbol, copying::Bool)
+function new_tensor(A::AbstractArray, to::Symbol, copying::Bool)
     root = memory_root(A)
     layout = shareable_layout(A, root, to)::Union{Layout, String}
     if layout isa String
@@ -112,7 +112,7 @@ end
 # Python frees it without Julia's help.
 function view_of_storage(lease::Lease, layout::Layout)
     (lease.object == NULL || isempty(layout)) && return NULL
-    dtype = DLPack.name(DLPack.DTYPES[layout.eltype])
+    dtype = DLPack.name(layout.dtype)
     shape, steps = Tuple(reverse(layout.size)), Tuple(reverse(layout.strides))
     view = call(
         helper(:exchange, :view_of),
@@ -123,11 +123,12 @@ function view_of_storage(lease::Lease, layout::Layout)
     return NULL
 end
 
-function hand_over(layout::Layout, @nospecialize(anchor), lease, to::Symbol)
+function hand_over(layout::Layout, @nospecialize(anchor), lease::Union{Nothing, Lease}, to::Symbol)
     api = to === :torch ? torch_exchange_api() : nothing
-    block = DLPack.new_tensor(layout, ReturnQueue.context(), ReturnQueue.deleter())
     anchor isa DeviceHold && begin_device_hold!(anchor)
-    open_loan!(block, Loan(anchor, lease, layout.address, DLPack.nbytes(layout)))
+    loan = Loan(anchor, lease, layout.address, DLPack.nbytes(layout))
+    block = open_loan!(loan, DLPack.tensor_bytes(layout))
+    DLPack.write_tensor(block, layout, ReturnQueue.context(), ReturnQueue.deleter())
     if api !== nothing
         tensor = DLPack.give_tensor(api, block)
         tensor == NULL || return tensor

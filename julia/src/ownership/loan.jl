@@ -1,25 +1,37 @@
 # A loan is Python's hold on something that Julia owns: it roots a value until the block that
 # stands for it comes back on the `ReturnQueue`.
 
-struct Loan
-    value::Any
-    lease::Union{Nothing, Lease} # when the memory is itself borrowed
-    address::UInt
-    nbytes::Union{Nothing, Int} # `nothing` for a value that is not lent as a tensor
+mutable struct Loan
+    const value::Any
+    const lease::Union{Nothing, Lease} # when the memory is itself borrowed
+    const address::UInt
+    const nbytes::Union{Nothing, Int} # `nothing` for a value that is not lent as a tensor
+    before::Union{Nothing, Loan}
+    after::Union{Nothing, Loan}
+
+    function Loan(@nospecialize(value), lease, address = 0, nbytes = nothing)
+        return new(value, lease, address, nbytes, nothing, nothing)
+    end
 end
 
-const LOANS = Dict{Ptr{Cvoid}, Loan}()
+"Roots the loans, which their blocks know only by address."
+const LOANS = Chain{Loan, :before, :after}()
 
-function open_loan!(block::Ptr{Cvoid}, loan::Loan)
-    LOANS[block] = loan
+"A block of `nbytes` that stands for `loan`. What follows its first two words is the caller's."
+function open_loan!(loan::Loan, nbytes::Int = 0)
+    block = ReturnQueue.new_block(loan, nbytes)
+    push!(LOANS, loan)
     loan.lease === nothing || (loan.lease.holds += 1)
     record!(loan, +1)
     return block
 end
 
+loan_of(block::Ptr{Cvoid}) = ReturnQueue.owner(block)::Loan
+
 function close_loan!(block::Ptr{Cvoid})
-    loan = pop!(LOANS, block)
-    Libc.free(block)
+    loan = loan_of(block)
+    delete!(LOANS, loan)
+    ReturnQueue.free(block)
     record!(loan, -1)
     if loan.value isa DeviceHold
         end_device_hold!(loan.value)
@@ -30,8 +42,6 @@ function close_loan!(block::Ptr{Cvoid})
 end
 
 "Root `value` for Python, and return the integer by which Python knows it."
-function lend_value(@nospecialize(value))
-    return Int(open_loan!(ReturnQueue.new_block(), Loan(value, nothing, 0, nothing)))
-end
+lend_value(@nospecialize(value)) = Int(open_loan!(Loan(value, nothing)))
 
-lent_value(token::Int) = LOANS[Ptr{Cvoid}(token)].value
+lent_value(token::Int) = loan_of(Ptr{Cvoid}(token)).value

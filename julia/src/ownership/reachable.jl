@@ -15,6 +15,8 @@ const Unwalked = Union{
     Core.CodeInstance,
     Core.TypeName,
     Scope,
+    Chain,
+    Loan,
 }
 
 reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root)
@@ -34,7 +36,7 @@ function reachable(wanted, @nospecialize(root); inside = Returns(true))
         end
         if wanted(value)
             push!(found, value)
-        elseif !inside(value)
+        elseif value isa Lease || !inside(value) # a lease's links lead to every other
             continue
         elseif value isa Buffer
             isbitstype(eltype(value)) || push_elements!(pending, value)

@@ -46,7 +46,7 @@ function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scop
             end_lease!(last(scope.leases))
         end
     else
-        foreach(end_lease!, scope.leases)
+        foreach(end_lease!, collect(Lease, scope.leases))
     end
     return nothing
 end

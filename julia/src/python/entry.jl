@@ -130,7 +130,6 @@ requests() = (;
     collections,
     trace = trace!,
     shared_device,
-    freeze = (lease, frozen) -> (lease.frozen = frozen; nothing),
     update_rule,
     forward_for_torch,
 )

@@ -17,7 +17,7 @@ function helper_module(file::Symbol)
         # Translating a Python error needs a helper, so this one cannot be translated.
         loaded == NULL || return loaded
         CPython.PyErr_Clear()
-        throw(SetupError("Python could not load $path. Use Python 3.10 or later."))
+        throw(SetupError("Python could not load $path. Use Python 3.11 or later."))
     end
 end
 

@@ -18,7 +18,7 @@ isforeign(@nospecialize(x)) = isreleasable(x) && !(x isa Objective)
 function holdings()
     named = names_in_main()
     holds = Any[]
-    for lease in LEASES
+    for lease in reverse!(collect(Lease, LEASES))
         queued = @atomic lease.deferred
         kind = lease.tensor === DLPack.NO_EXPORT ? "a Julia Object" : "a Julia handle"
         name = queued ? "the release queue" : get(named, lease, kind)
@@ -29,7 +29,7 @@ function holdings()
         )
     end
     ReturnQueue.peek() do block
-        loan = LOANS[block]
+        loan = loan_of(block)
         loan.nbytes === nothing && return nothing
         push!(
             holds,

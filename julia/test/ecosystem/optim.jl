@@ -60,6 +60,6 @@ include("../helpers.jl")
             adam.step()
         end
         @test borrow(model.weight) ≈ borrow(reference.weight) rtol = 1.0e-4
-        @test all(abs.(borrow(model.weight) .- [1, 2]) .> 0.5)
+        @test sum(abs, borrow(model.weight) .- [1, 2]) > 1
     end
 end

@@ -1,0 +1,1 @@
+"""What crossing the border costs, beside the other ways to cross it."""

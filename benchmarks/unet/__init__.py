@@ -1,0 +1,1 @@
+"""One 3D UNet, trained in PyTorch, in Lux, and across the two."""
