@@ -24,7 +24,15 @@ function kernels()
             ("mul!", 4, mul!),
         )
         on((z, y, x)) = () -> f(z, y, x)
-        compare("$work on a handle", calls, on(handles), "Array", on(arrays); rounds = 601, timer)
+        compare(
+            "$work on a handle",
+            calls,
+            on(handles),
+            "Array",
+            on(arrays);
+            rounds = 601,
+            timer,
+        )
     end
     return release!(handles)
 end

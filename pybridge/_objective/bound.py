@@ -84,10 +84,20 @@ class Bound:
         if _run_backward is None or loss.ndim or torch.overrides.has_torch_function_unary(loss):
             loss.backward()
         else:
-            if self._seed.dtype != loss.dtype or self._seed.device != loss.device or self._seed._version:
+            if (
+                self._seed.dtype != loss.dtype
+                or self._seed.device != loss.device
+                or self._seed._version
+            ):
                 self._seed = torch.ones_like(loss)  # again, if a hook has written to it
             _run_backward(
-                (loss,), (self._seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+                (loss,),
+                (self._seed,),
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
             )
         self.flat.collect_gradient()
 

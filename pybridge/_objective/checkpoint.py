@@ -39,7 +39,7 @@ class RandomCheckpoint:
         self._device = device
         self._backend = None if device.type == "cpu" else torch.get_device_module(device)
         self._numpy = sys.modules.get("numpy.random")
-        self._torch_state = torch.get_rng_state()
+        self._torch_state = torch.default_generator.get_state()
         self._device_state = self._backend and self._backend.get_rng_state(device)
         self._numpy_state = self._numpy and _numpy_state(self._numpy)
         self._python_state = _python_state()

@@ -115,6 +115,8 @@ class FlatWeights:
     def repair_data(self) -> list[Slot]:
         """Take in the values of parameters that were pointed elsewhere, and return their slots."""
         moved = {n: s for n, s in self.slots.items() if not s.data.holds(s.parameter)}
+        if not moved:
+            return []
         for name, slot in moved.items():
             self._check_fits(name, slot.parameter)
         # All are read before any is written: one may now lie in another's place.

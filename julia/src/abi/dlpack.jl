@@ -73,7 +73,11 @@ const ELTYPES = Dict{DLDataType, DataType}()
 const FAMILIES = ("int", "uint", "float", "opaque", "bfloat", "complex", "bool")
 const COMPLEX = 5 # its place in `FAMILIES`, from 0
 
-DLDataType(T::DataType, family::String) = DLDataType(findfirst(==(family), FAMILIES) - 1, 8 * sizeof(T), 1)
+DLDataType(T::DataType, family::String) = DLDataType(
+    findfirst(==(family), FAMILIES) - 1,
+    8 * sizeof(T),
+    1,
+)
 
 "The inverse of `ELTYPES`, or `nothing`."
 dtype_of(::Type) = nothing
@@ -101,6 +105,7 @@ function name(dtype::DLDataType)
 end
 
 function element_type(dtype::DLDataType)
+    dtype === dtype_of(Float32) && return Float32
     return get(ELTYPES, dtype) do
         cure = name(dtype) == "bfloat16" ? "Run `using BFloat16s`, or convert" : "Convert"
         throw(ExchangeError(
@@ -123,13 +128,25 @@ struct Layout
     writable::Bool
     device::Device
     dtype::DLDataType
-    span::UnitRange{UInt} # the addresses of the bytes from the lowest element to the highest
+    span::UnitRange{
+        UInt,
+    } # the addresses of the bytes from the lowest element to the highest
 
-    function Layout(@nospecialize(T::DataType), dtype::DLDataType, address, size, strides, writable, device)
+    function Layout(
+        @nospecialize(T::DataType),
+        dtype::DLDataType,
+        address,
+        size,
+        strides,
+        writable,
+        device,
+    )
         offsets, bytes = extent(size, strides), Int(dtype.bits) ÷ 8
         start = address + Base.checked_mul(first(offsets), bytes) % UInt
         total = Base.checked_mul(Base.checked_length(offsets), bytes)
-        span = total == 0 ? UnitRange{UInt}(1, 0) : UnitRange{UInt}(start, start + total % UInt - 1)
+        span = total == 0 ?
+            UnitRange{UInt}(1, 0) :
+            UnitRange{UInt}(start, start + total % UInt - 1)
         return new(T, address, size, strides, writable, device, dtype, span)
     end
 end
@@ -151,7 +168,8 @@ end
 nbytes(layout::Layout) = Int(length(layout.span))
 
 function lies_within(layout::Layout, start::UInt, nbytes::UInt)
-    return isempty(layout) || start <= first(layout.span) && last(layout.span) < start + nbytes
+    return isempty(layout) ||
+        start <= first(layout.span) && last(layout.span) < start + nbytes
 end
 
 "Whether the elements lie as those of an `Array` do."
@@ -174,7 +192,10 @@ struct Export
 end
 
 const NO_EXPORT = Export(C_NULL, true)
-const ENDED_EXPORT = Export(C_NULL, false) # deleted early, since something else holds the memory
+const ENDED_EXPORT = Export(
+    C_NULL,
+    false,
+) # deleted early, since something else holds the memory
 
 function delete(taken::Export)
     taken.managed == C_NULL && return nothing
@@ -239,7 +260,8 @@ end
 "Check a producer's tensor and say where its elements lie."
 function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = true)
     tensor, flags = header(taken)
-    writable &= flags & (READ_ONLY | IS_COPIED) == 0 # a write to a producer's copy would be lost
+    writable &= flags & (READ_ONLY | IS_COPIED) ==
+        0 # a write to a producer's copy would be lost
     device = tensor.device.type in HOST_DEVICES ? HOST : tensor.device
     T = element_type(tensor.dtype)
     rank = Int(tensor.ndim)
@@ -251,7 +273,9 @@ function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = t
     for i in 1:rank
         size[i] = unsafe_load(tensor.shape, rank + 1 - i)
         size[i] < 0 && malformed("a negative length in its shape")
-        strides[i] = tensor.strides == C_NULL ? count : unsafe_load(tensor.strides, rank + 1 - i)
+        strides[i] = tensor.strides == C_NULL ?
+            count :
+            unsafe_load(tensor.strides, rank + 1 - i)
         count, overflow = Base.mul_with_overflow(count, max(size[i], 1))
         overflow && malformed("a shape or strides that overflow")
     end
@@ -287,10 +311,16 @@ end
 
 # Producing
 
-tensor_bytes(layout::Layout) = sizeof(DLManagedTensorVersioned) + 2 * length(layout.size) * sizeof(Int64)
+tensor_bytes(layout::Layout) = sizeof(DLManagedTensorVersioned) +
+    2 * length(layout.size) * sizeof(Int64)
 
 "Describe `layout` in a `block` of `tensor_bytes`, for a consumer who calls `deleter` on it."
-function write_tensor(block::Ptr{Cvoid}, layout::Layout, context::Ptr{Cvoid}, deleter::Ptr{Cvoid})
+function write_tensor(
+    block::Ptr{Cvoid},
+    layout::Layout,
+    context::Ptr{Cvoid},
+    deleter::Ptr{Cvoid},
+)
     rank = length(layout.size)
     shape = Ptr{Int64}(block + sizeof(DLManagedTensorVersioned))
     strides = shape + rank * sizeof(Int64)

@@ -69,7 +69,9 @@ function new_block(owner, nbytes::Int)
     return start + PREFIX
 end
 
-owner(block::Ptr{Cvoid}) = unsafe_pointer_to_objref(unsafe_load(Ptr{Ptr{Cvoid}}(block - PREFIX)))
+owner(block::Ptr{Cvoid}) = unsafe_pointer_to_objref(unsafe_load(Ptr{Ptr{Cvoid}}(
+    block - PREFIX,
+)))
 free(block::Ptr{Cvoid}) = Libc.free(block - PREFIX)
 
 "Call `f(block)` for each block that has come back, and empty the queue. `f` may free it."

@@ -49,7 +49,8 @@ function borrow_quickly(tensor::PyPtr, scope::Scope)
     class == torch.Tensor || class == torch.Parameter || return nothing
     api isa DLPack.DLPackExchangeAPI && !TRACING[] || return nothing
     requires_grad = identity_of(CPython.PyObject_GetAttr(tensor, torch.requires_grad))
-    plain = requires_grad != NULL && identity_of(CPython.PyObject_CallOneArg(torch.is_neg, tensor)) == py.False
+    plain = requires_grad != NULL &&
+        identity_of(CPython.PyObject_CallOneArg(torch.is_neg, tensor)) == py.False
     storage = plain ? CPython.PyObject_CallOneArg(torch.untyped_storage, tensor) : NULL
     # Sparse, meta and zero tensors stop here, with no storage or no address.
     start = storage == NULL ? UInt(0) : address_from(torch.data_ptr, storage)

@@ -10,7 +10,9 @@ mutable struct Chain{T, Before, After}
 end
 
 # One branch for each type: storing a `Union` would be checked at run time.
-@inline link!(node, field::Symbol, target) = target === nothing ? setfield!(node, field, nothing) : setfield!(node, field, target)
+@inline link!(node, field::Symbol, target) = target === nothing ?
+    setfield!(node, field, nothing) :
+    setfield!(node, field, target)
 
 function Base.push!(chain::Chain{T, Before, After}, node::T) where {T, Before, After}
     last = chain.last

@@ -52,7 +52,15 @@ const WRAPPERS = Dict{Tuple{DLPack.DLDataType, Int}, Any}()
 
 function new_handle(lease::Lease, layout::Layout)
     rank = length(layout.size)
-    return get!(() -> Wrapper{layout.eltype, rank}(), WRAPPERS, (layout.dtype, rank))(lease, layout)
+    if layout.eltype === Float32
+        # the commonest, with no dispatch at all
+        Base.Cartesian.@nexprs 5 n -> rank == n &&
+            return Wrapper{Float32, n}()(lease, layout)
+    end
+    return get!(() -> Wrapper{layout.eltype, rank}(), WRAPPERS, (layout.dtype, rank))(
+        lease,
+        layout,
+    )
 end
 
 function (::Wrapper{T, N})(lease::Lease, layout::Layout) where {T, N}

@@ -36,7 +36,25 @@ mutable struct Lease
         nbytes = 0,
         made = nothing,
     )
-        return new(true, false, 1, tensor, object, address, nbytes, nothing, nothing, nothing, nothing, nothing, false, nothing, made, nothing, nothing)
+        return new(
+            true,
+            false,
+            1,
+            tensor,
+            object,
+            address,
+            nbytes,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            false,
+            nothing,
+            made,
+            nothing,
+            nothing,
+        )
     end
 end
 
@@ -45,7 +63,12 @@ const LEASES = Chain{Lease, :before, :after}()
 
 const Scope = LeaseSet{Lease}
 
-Scope(parent::Union{Nothing, Scope}) = Scope(fieldtype(Scope, :leases)(), parent, true, nothing)
+Scope(parent::Union{Nothing, Scope}) = Scope(
+    fieldtype(Scope, :leases)(),
+    parent,
+    true,
+    nothing,
+)
 
 "Holds the leases that last until `release!` or collection."
 const UNSCOPED = Scope(nothing)

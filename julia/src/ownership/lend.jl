@@ -75,7 +75,10 @@ function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
     # torch ignores the read-only flag, and only a whole read-only handle gives its address.
     writable || to === :numpy && A === root || return "is read-only"
     lengths = collect(Int, size(A))
-    steps = collect(Int, map((n, s) -> n > 1 && !isempty(A) ? s : abs(s), size(A), strides(A)))
+    steps = collect(
+        Int,
+        map((n, s) -> n > 1 && !isempty(A) ? s : abs(s), size(A), strides(A)),
+    )
     any(<(0), steps) && return "has negative strides" # on which torch aborts the process
     address = first_address(A)
     address % Base.datatype_alignment(T) == 0 || return "is not aligned"
@@ -123,7 +126,12 @@ function view_of_storage(lease::Lease, layout::Layout)
     return NULL
 end
 
-function hand_over(layout::Layout, @nospecialize(anchor), lease::Union{Nothing, Lease}, to::Symbol)
+function hand_over(
+    layout::Layout,
+    @nospecialize(anchor),
+    lease::Union{Nothing, Lease},
+    to::Symbol,
+)
     api = to === :torch ? torch_exchange_api() : nothing
     anchor isa DeviceHold && begin_device_hold!(anchor)
     loan = Loan(anchor, lease, layout.address, DLPack.nbytes(layout))

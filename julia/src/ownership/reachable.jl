@@ -36,7 +36,8 @@ function reachable(wanted, @nospecialize(root); inside = Returns(true))
         end
         if wanted(value)
             push!(found, value)
-        elseif value isa Lease || !inside(value) # a lease's links lead to every other
+        elseif value isa Lease || !inside(value)
+            # a lease's links lead to every other
             continue
         elseif value isa Buffer
             isbitstype(eltype(value)) || push_elements!(pending, value)

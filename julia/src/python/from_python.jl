@@ -73,7 +73,9 @@ end
 
 "What a Julia function receives from Python: containers convert too, and tensors are borrowed."
 function as_argument(ptr::PyPtr, depth::Int = 0)
-    value = CPython.type_of(ptr) == TORCH[].Tensor ? borrow_from(ptr, current_scope()) : as_scalar(ptr)
+    value = CPython.type_of(ptr) == TORCH[].Tensor ?
+        borrow_from(ptr, current_scope()) :
+        as_scalar(ptr)
     value isa NotPlain || return value
     convert_item = x -> as_argument(x, deeper(depth))
     if isinstance(ptr, py.tuple)

@@ -74,14 +74,17 @@ function objective_around(engine::PyPtr)
             layout,
             leases,
         )
-        with_temporaries(() -> obj.engine.guard_with(first(leases), frozen_flag(first(leases))))
+        with_temporaries(
+            () -> obj.engine.guard_with(first(leases), frozen_flag(first(leases))),
+        )
         obj
     end
 end
 
 "Python sets the flag in place, since two calls into Julia cost a tenth of a tiny model's step."
 function frozen_flag(lease::Lease)
-    return UInt(pointer_from_objref(lease)) + fieldoffset(Lease, Base.fieldindex(Lease, :frozen))
+    return UInt(pointer_from_objref(lease)) +
+        fieldoffset(Lease, Base.fieldindex(Lease, :frozen))
 end
 
 isclosed(obj::Objective) = !lease_of(obj.engine).live
