@@ -15,8 +15,8 @@ from benchmarks.unet.model import Job, loss
 Step = Callable[..., float]
 
 
-def torch_step(model: nn.Module, rate: float) -> Step:
-    adam = torch.optim.Adam(model.parameters(), lr=rate)
+def torch_step(model: nn.Module, rate: float, *, fused: bool = False) -> Step:
+    adam = torch.optim.Adam(model.parameters(), lr=rate, fused=fused)
 
     def step(*batch: Any) -> float:
         adam.zero_grad()
@@ -42,7 +42,7 @@ def bridge_step(model: nn.Module, rate: float) -> Step:
 
 def main(job: Job) -> None:
     bridged = job.settings["way"] == "pybridge"
-    new_step = bridge_step if bridged else torch_step
+    new_step: Callable[[nn.Module, float], Step] = bridge_step if bridged else torch_step
     julia_bytes: Callable[[], int] = int
     if bridged:
         pybridge.include(ROOT / "examples/adam.jl")

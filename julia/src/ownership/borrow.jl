@@ -9,7 +9,7 @@ With CUDA.jl loaded, a CUDA tensor gives a `CuArray`.
 As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do not move it with
 `share_memory_()`, or by sending it to a worker process, while a handle is live.
 """
-function borrow(@nospecialize(x))
+function borrow(x)
     enter_bridge()
     reference = new_reference(x)::PyPtr
     reference == NULL && throw(ExchangeError(not_a_tensor(x)))
@@ -46,7 +46,7 @@ end
 function on_device(lease::Lease, layout::Layout)
     block = open_loan!(Loan(nothing, lease))
     array, hold = try
-        device_array(BACKEND[], layout, LastAlias(Abandon(lease), block))
+        device_array(BACKEND[], layout, LastAlias(lease, block))
     catch
         close_loan!(block)
         end_lease!(lease)
@@ -58,12 +58,12 @@ end
 
 "Called, perhaps as a finalizer, when the last array on a device's borrowed memory is gone."
 struct LastAlias
-    abandon::Abandon
+    lease::Lease
     block::Ptr{Cvoid}
 end
 
 function (last::LastAlias)(@nospecialize(_...))
-    last.abandon(nothing)
+    last.lease(nothing)
     return ReturnQueue.give_back(last.block)
 end
 

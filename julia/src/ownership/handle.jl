@@ -41,7 +41,7 @@ function wrap_memory(lease::Lease, address::UInt, ::Type{T}, size::Dims) where {
         unsafe_wrap(Array, Ptr{T}(address), size)
     end
     # On anything but the buffer, this would fire under a reshape or in mid-broadcast.
-    finalizer(Abandon(lease), buffer(data))
+    finalizer(lease, buffer(data))
     return data
 end
 

@@ -12,7 +12,8 @@ end
 mutable struct Lease
     live::Bool   # whether Julia may use it; read at every element access
     frozen::Bool # while an `Objective` computes a gradient from this memory
-    holds::Int   # one until it is settled, and one for each loan of its memory
+    @atomic deferred::Bool
+    holds::Int32 # one until it is settled, and one for each loan of its memory
     const tensor::DLPack.Export
     const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
     const address::UInt
@@ -22,7 +23,6 @@ mutable struct Lease
     after_in_scope::Union{Nothing, Lease}
     before::Union{Nothing, Lease} # in `LEASES`
     after::Union{Nothing, Lease}
-    @atomic deferred::Bool
     next_deferred::Union{Nothing, Lease}
     const made::Any # while tracing, a `Site`
     released::Any
@@ -39,6 +39,7 @@ mutable struct Lease
         return new(
             true,
             false,
+            false,
             1,
             tensor,
             object,
@@ -49,7 +50,6 @@ mutable struct Lease
             nothing,
             nothing,
             nothing,
-            false,
             nothing,
             made,
             nothing,
@@ -183,13 +183,8 @@ function settle_deferred!()
     return nothing
 end
 
-"The finalizer of whatever a lease backs. It takes no lock and does not enter Python."
-struct Abandon
-    lease::Lease
-end
-
-function (abandon::Abandon)(@nospecialize(_))
-    lease = abandon.lease
+# A lease is the finalizer of whatever it backs. That takes no lock and does not enter Python.
+function (lease::Lease)(@nospecialize(_))
     lease.live || return nothing
     lease.live = false
     return defer!(lease)

@@ -13,7 +13,7 @@ mutable struct Object
     # Takes over the reference.
     function Object(reference::PyPtr, scope::Scope = current_scope())
         lease = Lease(scope, DLPack.NO_EXPORT, reference, UnitRange{UInt}(1, 0))
-        return finalizer(Abandon(lease), new(lease))
+        return finalizer(lease, new(lease))
     end
 end
 
@@ -33,12 +33,14 @@ function new_reference(object::Object)
     return GC.@preserve object incref(lease.object)
 end
 
+const TOMBSTONE = Ref(NULL) # until the first is needed
+
 "What a released PythonCall or PyCall object points at."
-tombstone() = helper(:tombstone, :TOMBSTONE)
+tombstone() = TOMBSTONE[] = helper(:tombstone, :TOMBSTONE)
 
 "A new reference to what another package's wrapper points at."
 function share_reference(ptr::PyPtr)
-    return ptr == NULL || ptr == tombstone() ? throw_released() : incref(ptr)
+    return ptr == NULL || ptr == TOMBSTONE[] ? throw_released() : incref(ptr)
 end
 
 "`result`, or Python's error if the C function that gave it failed."
