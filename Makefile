@@ -17,6 +17,9 @@ test-ecosystem: setup
 test-gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m gpu --need-gpu $(PYTEST_ARGS)
 
+soak: setup
+	$(BIN)/python -m pytest -s tests/test_soak.py --full-soak $(PYTEST_ARGS)
+
 JULIA_SOURCES := julia examples benchmarks pybridge
 
 lint: $(VENV)/installed

@@ -10,6 +10,7 @@ from pybridge._calls import include, seval
 from pybridge._errors import JuliaError, SetupError
 from pybridge._governor.out_of_memory import retry_on_oom
 from pybridge._governor.pressure import govern, maybe_reclaim, reclaim
+from pybridge._hosts import import_guard as _import_guard
 from pybridge._isolated import isolated
 from pybridge._objective import Objective
 from pybridge._ownership import keep, scope, stats
@@ -50,6 +51,7 @@ __all__ = [
     "trace",
 ]
 
+_import_guard.install()
 
 if not TYPE_CHECKING:
 

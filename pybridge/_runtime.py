@@ -6,6 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from pybridge._hosts import forks
+from pybridge._hosts.libjulia import already_running
+
 
 class _Connection:
     """What Julia hands over when the halves meet."""
@@ -25,7 +28,6 @@ class _Connection:
 
 
 _connection: _Connection | None = None
-_forked = False
 
 # Run once, in order, as soon as the halves have met from Python's side.
 after_start: list[Callable[[], None]] = []
@@ -69,11 +71,10 @@ def enter() -> _Connection:
 def join_running_julia() -> None:
     """Connect to a Julia that something else started in this process, but start none."""
     on_main_thread = threading.current_thread() is threading.main_thread()
-    if _connection is None and on_main_thread and not _forked:
-        from pybridge._hosts.libjulia import already_running
-
-        if already_running():
-            enter()
+    if _connection is not None or not on_main_thread:
+        return
+    if already_running() and not forks.julia_is_inherited():
+        enter()
 
 
 def request(name: str, *args: Any) -> Any:
@@ -91,14 +92,5 @@ def give_back_function() -> Callable[[int], None]:
     return _connection.give_back
 
 
-def _after_fork() -> None:
-    global _forked
-    _forked = True
-    disconnect(
-        "Julia does not survive a fork, so this child process cannot call it. Call Julia in "
-        "the parent, or start the child with multiprocessing's 'spawn' method."
-    )
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=lambda: disconnect(forks.REFUSAL))

@@ -2,9 +2,14 @@
 
 import functools
 import os
+import random
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -109,3 +114,44 @@ def run_julia_tests(script, *arguments, **options):
 def final_loss(done):
     """What an example printed last."""
     return float(done.stdout.split("final loss:")[1])
+
+
+def in_parallel(f, items, workers=2):
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(f, items))
+
+
+def interrupt_when_ready(command, env, *, times):
+    """Send Ctrl-C soon after each line "ready". The child must ask `times` times, and exit well."""
+    child = subprocess.Popen(
+        list(map(str, command)),
+        env={name: str(value) for name, value in (os.environ | env).items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    watchdog = threading.Timer(300, child.kill)
+    watchdog.start()
+    delays, sent, output = random.Random(0), 0, []
+    try:
+        for line in child.stdout:
+            output.append(line)
+            if line == "ready\n":
+                # Julia takes presses that come faster than this as an order to force its way out.
+                time.sleep(delays.uniform(0.5, 0.7))
+                child.send_signal(signal.SIGINT)
+                sent += 1
+        assert (child.wait(), sent) == (0, times), "".join(output)[-6000:]
+    finally:
+        watchdog.cancel()
+        child.kill()
+
+
+def empty_registry(depot):
+    """Give `depot` a registry, so that Pkg has no reason to fetch one."""
+    registry = depot / "registries/Empty"
+    registry.mkdir(parents=True)
+    (registry / "Registry.toml").write_text(
+        'name = "Empty"\nuuid = "0b0e6f2c-8d51-4a37-b6c4-5f1d2a9e7c43"\n[packages]\n'
+    )
+    return depot

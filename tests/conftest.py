@@ -11,6 +11,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--full-soak", action="store_true", help="run all of the soak, not 1%%")
     parser.addoption("--need-gpu", action="store_true", help="stop if torch has no CUDA device")
 
 

@@ -1,12 +1,7 @@
 """Memory that must come back, in real processes."""
 
-import os
-import random
-import signal
-import subprocess
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -14,6 +9,7 @@ from children import (
     JULIA_HOSTS,
     PYTHON_HOSTS,
     ROOT,
+    interrupt_when_ready,
     julia_command,
     julia_environment,
     need_julia_package,
@@ -47,28 +43,7 @@ def test_memory_comes_back(case, host):
 @pytest.mark.parametrize("host", JULIA_HOSTS)
 def test_ctrl_c_under_govern_is_survived_20_times_in_20(host):
     command = julia_command(ROOT / "julia/test/memory_cases.jl", "interrupts", host)
-    child = subprocess.Popen(
-        command,
-        env=os.environ | julia_environment(host),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    watchdog = threading.Timer(300, child.kill)
-    watchdog.start()
-    delays, sent, output = random.Random(0), 0, []
-    try:
-        for line in child.stdout:
-            output.append(line)
-            if line == "ready\n":
-                # Julia takes presses that come faster than this as an order to force its way out.
-                time.sleep(delays.uniform(0.5, 0.7))
-                child.send_signal(signal.SIGINT)
-                sent += 1
-        assert (child.wait(), sent) == (0, 20), "".join(output)[-6000:]
-    finally:
-        watchdog.cancel()
-        child.kill()
+    interrupt_when_ready(command, julia_environment(host), times=20)
 
 
 @linux_only

@@ -93,24 +93,6 @@ def test_python_keeps_its_signals_and_exit_status(host):
     assert "signal" not in done.stderr
 
 
-def test_a_forked_child_is_refused_and_may_drop_tensors():
-    code = """
-    import os, pybridge
-    lent = pybridge.seval("ones(3)")
-    if os.fork() == 0:
-        del lent
-        try:
-            pybridge.seval("1")
-        except RuntimeError as error:
-            print(error)
-    else:
-        print(os.wait()[1], pybridge.stats()["lent"])
-    """
-    refusal, after = run_python(code).stdout.splitlines()
-    assert "does not survive a fork" in refusal
-    assert after == "0 1"
-
-
 def test_exchange_falls_back_on_dunder_dlpack():
     code = """
     import torch, pybridge

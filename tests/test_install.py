@@ -1,12 +1,24 @@
 """The main job, installed outside the checkout."""
 
+import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-from children import EXAMPLES, ROOT, final_loss, run, run_julia
+from children import (
+    EXAMPLES,
+    ROOT,
+    empty_registry,
+    final_loss,
+    in_parallel,
+    run,
+    run_julia,
+    run_python,
+)
+
+from pybridge._hosts.locate import find_julia
 
 
 @pytest.fixture(autouse=True)
@@ -65,12 +77,7 @@ def test_the_main_job_runs_from_an_install(source, clone, tmp_path):
 def test_pkg_develop_works_without_the_python_half(clone, tmp_path):
     python, path_file = new_environment(tmp_path / "env")
     share_dependencies(path_file)
-    # An empty registry, so that Pkg has no reason to fetch one.
-    registry = tmp_path / "depot/registries/Empty"
-    registry.mkdir(parents=True)
-    (registry / "Registry.toml").write_text(
-        'name = "Empty"\nuuid = "0b0e6f2c-8d51-4a37-b6c4-5f1d2a9e7c43"\n[packages]\n'
-    )
+    empty_registry(tmp_path / "depot")
     code = """
     import Pkg
     Pkg.develop(path = ARGS[1])
@@ -89,3 +96,62 @@ def test_pkg_develop_works_without_the_python_half(clone, tmp_path):
     total, advice = done.stdout.splitlines()
     assert total == "5.0"
     assert f"{python} -m pip install {clone}" in advice
+
+
+FIRST_CALL = """
+import sys, numpy, pybridge
+assert pybridge.__file__.startswith(sys.argv[1])
+assert pybridge.seval("pkgdir(PyBridge)").startswith(sys.argv[1])
+print(pybridge.seval("sum")(numpy.ones(3)))
+"""
+
+
+def copy_install(clone, folder):
+    shutil.copytree(clone / "pybridge", folder / "pybridge")
+    shutil.copytree(clone / "julia", folder / "pybridge/julia")
+    return folder
+
+
+def test_odd_characters_in_the_install_the_depot_and_an_included_path(clone, tmp_path):
+    odd = "a b'c\"d $(exit(9)) $HOME é日本"
+    site = copy_install(clone, tmp_path / f"site {odd}")
+    depot, script = tmp_path / f"depot {odd}", tmp_path / f"script {odd}.jl"
+    script.write_text("@__FILE__")
+    code = FIRST_CALL + "assert pybridge.include(sys.argv[2]) == sys.argv[2]"
+    env = {"PYTHONPATH": site, "JULIA_DEPOT_PATH": f"{depot}:", "JULIA_PROJECT": None}
+    assert run_python(code, site, script, env=env, cwd=tmp_path).stdout == "3.0\n"
+    assert list(depot.glob("compiled/*/PyBridge/*.ji"))
+
+    code = "using PyBridge; print(PyBridge.reclaim().freed_bytes >= 0, sum(borrow(lend([1, 2]))))"
+    env["JULIA_LOAD_PATH"] = f"{site / 'pybridge/julia'}:@stdlib"
+    assert run_julia("-e", code, env=env, cwd=tmp_path).stdout == "true3"
+
+
+def unprivileged_and_offline():
+    """The start of a command line that runs the rest with no network, and not as root."""
+    prefix = ["unshare", "--net"]
+    if os.getuid() == 0:
+        # It may still read, since Python and Julia may lie in root's home.
+        reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        nobody = ["--reuid=65534", "--regid=65534", "--clear-groups"]
+        prefix += ["setpriv", *nobody, "--securebits=+no_setuid_fixup", *reading]
+    else:
+        prefix += ["--map-current-user"]
+    if not shutil.which("unshare") or run([*prefix, "true"], status=None).returncode:
+        pytest.skip("this system does not let unshare and setpriv drop the network and root")
+    return prefix
+
+
+@pytest.mark.parametrize(("processes", "has_home"), [(8, True), (1, False)])
+def test_many_start_at_once_from_a_read_only_install(clone, tmp_path, processes, has_home):
+    site, home = copy_install(clone, tmp_path / "site"), tmp_path / "home"
+    for path in (site, *site.rglob("*")):
+        path.chmod(0o555)
+    home.mkdir()
+    home.chmod(0o777 if has_home else 0o555)
+    code = "import os; assert os.getuid() and not os.access(os.environ['PYTHONPATH'], os.W_OK)"
+    command = [*unprivileged_and_offline(), sys.executable, "-c", code + FIRST_CALL, site]
+    env = dict.fromkeys(("JULIA_PROJECT", "JULIA_DEPOT_PATH", "PYBRIDGE_HOST"))
+    env |= {"HOME": home, "PYTHONPATH": site, "PYBRIDGE_JULIA": find_julia().executable}
+    printed = in_parallel(lambda _: run(command, env=env, cwd=home).stdout, range(processes), 8)
+    assert printed == ["3.0\n"] * processes

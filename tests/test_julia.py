@@ -1,7 +1,7 @@
 """The Julia package's own tests, and its extensions."""
 
 import pytest
-from children import JULIA_HOSTS, project_with, run_julia, run_julia_tests
+from children import JULIA_HOSTS, empty_registry, project_with, run_julia, run_julia_tests
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
@@ -30,10 +30,11 @@ def test_bfloat16_is_exact_with_its_package():
 
 
 @pytest.mark.ecosystem
-def test_aqua():
-    # Its check for persistent tasks needs Julia's registry.
-    done = run_with_package("Aqua", "Aqua.test_all(PyBridge; persistent_tasks = false)")
-    assert "Test Summary" in done.stdout
+def test_aqua(tmp_path):
+    # Its check for persistent tasks runs Pkg, which has no reason to fetch a registry if it has one.
+    code = "push!(DEPOT_PATH, ARGS[1]); using Aqua, PyBridge; Aqua.test_all(PyBridge)"
+    env = project_with("Aqua") | {"JULIA_PKG_SERVER": ""}
+    assert "Test Summary" in run_julia("-e", code, empty_registry(tmp_path), env=env).stdout
 
 
 def test_a_handle_in_a_precompiled_constant_is_refused(tmp_path):

@@ -29,6 +29,7 @@ include("ownership/scope.jl")
 include("ownership/handle.jl")
 include("ownership/aliasing.jl")
 
+include("python/interrupts.jl")
 include("python/host.jl")
 include("python/object.jl")
 include("python/modules.jl")

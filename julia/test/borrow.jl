@@ -159,6 +159,10 @@
             "type code 99" => (; code = 99),
             "float32 x 4" => (; lanes = 4),
             "CUDA" => (; device_type = 2),
+            "DLPack type 99" => (; device_type = 99),
+            "overflow" => (; strides = pyvalue("(ctypes.c_int64 * 2)(2**62, 1)")),
+            "misaligned" => (; byte_offset = 1),
+            "rank -1" => (; ndim = -1),
             "major version 2" => (; major = 2),
             "null data" => (; data = nothing),
             "rank 65" => (; ndim = 65),
@@ -166,6 +170,39 @@
         producer = fixtures.Producer(; options...)
         @test_throws ["ExchangeError", cause] borrow(producer)
         @test (producer.exported, producer.deleted) == (1, 1)
+    end
+
+    @testset "a __dlpack__ that raises, or gives something else" begin
+        producer(body) = pyvalue(
+            "type('Odd', (), {'__dlpack__': lambda self, **_: $body})()",
+        )
+        @scope begin
+            @test_throws ["PythonError", "ZeroDivisionError"] borrow(producer("1 / 0"))
+            @test_throws "not a capsule" borrow(producer("7"))
+        end
+    end
+
+    @testset "a refused tensor is not held" begin
+        for code in (
+                "torch.ones(2).to_sparse()",
+                "torch.nested.nested_tensor([torch.ones(2)])",
+                "torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)",
+                "torch.ones(2).to(torch.float8_e5m2)",
+            )
+            before = fixtures.count_watched()
+            @scope begin
+                tensor = pyvalue(code)
+                fixtures.watch(tensor)
+                @test_throws ExchangeError borrow(tensor)
+                nothing
+            end
+            @test fixtures.count_watched() == before
+        end
+    end
+
+    @testset "rank 64 is the most" begin
+        @test @scope ndims(borrow(lend(ones(ntuple(Returns(1), 64))))) == 64
+        @test_throws "more than 64" lend(ones(ntuple(Returns(1), 65)))
     end
 
     @testset "a spent capsule" begin

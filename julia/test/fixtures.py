@@ -131,3 +131,31 @@ def rosenbrock(model):
 def rosenbrock_model(length):
     start = torch.tensor([-1.2, 1.0], dtype=torch.float64).repeat(length // 2)
     return torch.nn.ParameterDict({"x": start})
+
+
+_USED = b"used_dltensor_versioned"
+
+
+class NativeConsumer:
+    """Takes Julia's capsules, and runs each deleter as a new thread, with no GIL and no runtime."""
+
+    def __init__(self):
+        self._taken = []
+
+    def from_dlpack(self, producer):
+        api, capsule = ctypes.pythonapi, ctypes.py_object(producer.__dlpack__())
+        api.PyCapsule_GetPointer.restype = c_void_p
+        self._taken.append(api.PyCapsule_GetPointer(capsule, b"dltensor_versioned"))
+        api.PyCapsule_SetName(capsule, _USED)
+
+    def delete_all(self):
+        libc, threads = ctypes.CDLL(None), []
+        while self._taken:
+            managed = self._taken.pop()
+            threads.append(c_void_p())
+            deleter = Versioned.from_address(managed).deleter
+            assert not libc.pthread_create(
+                ctypes.byref(threads[-1]), None, deleter, c_void_p(managed)
+            )
+        for thread in threads:
+            libc.pthread_join(thread, None)

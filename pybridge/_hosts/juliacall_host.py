@@ -7,9 +7,12 @@ import sys
 import warnings
 from pathlib import Path
 
+from pybridge import _runtime
 from pybridge._errors import SetupError
 from pybridge._hosts import libjulia
 from pybridge._hosts.locate import inspect_julia
+
+_CURE = "Run `pybridge setup --juliacall`, or set PYBRIDGE_HOST=direct."
 
 
 def is_installed() -> bool:
@@ -42,8 +45,7 @@ def ready_executable() -> str | None:
 
 
 def start(executable: str) -> None:
-    cure = "Run `pybridge setup --juliacall`, or set PYBRIDGE_HOST=direct."
-    libjulia.settle_openssl(inspect_julia(executable, cure), needed=True)
+    libjulia.settle_openssl(inspect_julia(executable, _CURE), needed=True)
     os.environ.setdefault("PYTHON_JULIACALL_HANDLE_SIGNALS", "yes")
     with libjulia.python_keeps_its_signals(), warnings.catch_warnings():
         # The caller has no say in this order: a model exists before it is sent to Julia.
@@ -51,4 +53,29 @@ def start(executable: str) -> None:
         try:
             importlib.import_module("juliacall")
         except Exception as error:
-            raise SetupError(f"juliacall did not start: {error}\n{cure}") from error
+            raise SetupError(f"juliacall did not start: {error}\n{_CURE}") from error
+
+
+def before_import() -> None:
+    """Prepare for an `import juliacall`, or refuse one that would load a second Julia."""
+    if not is_installed():
+        return
+    running, executable = libjulia.already_running(), ready_executable()
+    julia = None if executable is None else inspect_julia(executable, _CURE)
+    if running is None:
+        if julia is not None:
+            libjulia.settle_openssl(julia, needed=True)
+        return
+    cure = "Import juliacall before pybridge's first call to Julia."
+    if not _runtime.can_enter():
+        raise ImportError(f"juliacall cannot join Julia from this thread or process. {cure}")
+    ours = libjulia.folder_of(running).resolve()
+    if julia is None or julia.executable.parent.resolve() != ours:
+        theirs = "has no Julia ready yet" if julia is None else f"uses {julia.executable}"
+        raise ImportError(
+            f"pybridge has started the Julia in {ours}, and juliacall {theirs}. "
+            f"Two cannot share a process. {cure}"
+        )
+    # juliacall's start then finds Julia running, and only has to load PythonCall.
+    project = _option("project") or importlib.import_module("juliapkg").project()
+    _runtime.request("add_to_load_path", project)

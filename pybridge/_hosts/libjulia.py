@@ -57,6 +57,12 @@ def start(julia: Julia) -> ctypes.PyDLL:
     return library
 
 
+def folder_of(library: ctypes.PyDLL) -> Path:
+    """Where the executable of the running Julia is."""
+    folder = _call(library, "jl_eval_string", c_void_p, b"Sys.BINDIR")
+    return Path(os.fsdecode(_call(library, "jl_string_ptr", c_char_p, c_void_p(folder))))
+
+
 def shut_down(library: ctypes.PyDLL) -> None:
     """Run Julia's exit hooks and finalizers, and flush its streams."""
     _call(library, "jl_atexit_hook", None, c_int(0))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pybridge import _runtime
 from pybridge._errors import SetupError
-from pybridge._hosts import juliacall_host, libjulia
+from pybridge._hosts import forks, juliacall_host, libjulia
 from pybridge._hosts.locate import find_julia, package_folder
 
 
@@ -20,7 +20,10 @@ def start_julia() -> None:
             "Julia must be started on the main thread, and can be entered only from there. "
             "Make this call on the main thread."
         )
-    library = libjulia.already_running() or _bring_up()
+    running = libjulia.already_running()
+    if running and forks.julia_is_inherited():
+        raise RuntimeError(forks.REFUSAL)
+    library = running or _bring_up()
     libjulia.bootstrap(library, package_folder() / "bootstrap.jl")
     # Registered after the host's own hook, so it runs before Julia shuts down.
     atexit.register(_runtime.disconnect, "Julia has shut down. Call it before Python exits.")
@@ -41,6 +44,9 @@ def choose_host() -> HostChoice:
         )
     if forced == "direct":
         return HostChoice("direct", "PYBRIDGE_HOST says so")
+    # PythonCall sets this in its own process, and a spawned child inherits it.
+    if os.environ.get("PYTHON_JULIACALL_INIT") == "no":
+        return HostChoice("direct", "PYTHON_JULIACALL_INIT is no")
     executable = juliacall_host.ready_executable()
     if executable is not None:
         reason = "PYBRIDGE_HOST says so" if forced else "its Julia environment is ready"
@@ -62,7 +68,7 @@ def _bring_up() -> ctypes.PyDLL:
     juliacall_host.start(executable)
     library = libjulia.already_running()
     if library is None:
-        raise SetupError("juliacall started no Julia. Unset PYTHON_JULIACALL_INIT.")
+        raise SetupError("juliacall started no Julia. Remove its `init=no` option.")
     return library
 
 

@@ -13,11 +13,14 @@ const AT_SCOPE_EXIT = Checkpoint(true, 0)
 const CHECKS_PAUSED = Ref(false)
 
 function without_checks(f)
-    paused, CHECKS_PAUSED[] = CHECKS_PAUSED[], true
-    try
-        return f()
-    finally
-        CHECKS_PAUSED[] = paused
+    return uninterrupted() do
+        # or the checks could be left paused for good
+        paused, CHECKS_PAUSED[] = CHECKS_PAUSED[], true
+        try
+            f()
+        finally
+            CHECKS_PAUSED[] = paused
+        end
     end
 end
 

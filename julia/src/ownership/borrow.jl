@@ -11,9 +11,11 @@ As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do no
 """
 function borrow(x)
     enter_bridge()
-    reference = new_reference(x)::PyPtr
-    reference == NULL && throw(ExchangeError(not_a_tensor(x)))
-    return consume(ptr -> borrow_from(ptr, current_scope()), reference)
+    return uninterrupted() do
+        reference = new_reference(x)::PyPtr
+        reference == NULL && throw(ExchangeError(not_a_tensor(x)))
+        consume(ptr -> borrow_from(ptr, current_scope()), reference)
+    end
 end
 
 borrow(h::Handle) = (check_live(h.lease); h)

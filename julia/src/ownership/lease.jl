@@ -129,10 +129,12 @@ end
 
 "End Julia's use of `lease`, from any thread."
 function end_lease!(lease::Lease)
-    traced = lease.live && lease.made !== nothing
-    lease.live = false
-    traced && (lease.released = current_site())
-    return on_owner_thread() ? settle!(lease) : defer!(lease)
+    return disable_sigint() do
+        traced = lease.live && lease.made !== nothing
+        lease.live = false
+        traced && (lease.released = current_site())
+        on_owner_thread() ? settle!(lease) : defer!(lease)
+    end
 end
 
 function settle!(lease::Lease)

@@ -28,8 +28,10 @@ end
 
 "Finish the releases that finalizers, deleters and other threads have queued."
 function drain!()
-    settle_deferred!()
-    ReturnQueue.drain(close_loan!)
+    disable_sigint() do
+        settle_deferred!()
+        ReturnQueue.drain(close_loan!)
+    end
     return nothing
 end
 

@@ -17,7 +17,13 @@ function lend(A::AbstractArray; to::Symbol = :torch, copy::Bool = false)
                 "floats or complex floats. Convert it first, for example with `Float32.(A)`.",
         ))
     end
-    return Object(copy ? new_tensor(packed_copy(A), to, false) : new_tensor(A, to, false))
+    if ndims(A) > DLPack.MAX_RANK
+        throw(ExchangeError(
+            "cannot lend more than $(DLPack.MAX_RANK) axes. Reshape the array.",
+        ))
+    end
+    shared = copy ? packed_copy(A) : A
+    return uninterrupted(() -> Object(new_tensor(shared, to, false)))
 end
 
 function lend(@nospecialize(x); kwargs...)

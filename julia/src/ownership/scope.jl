@@ -51,9 +51,10 @@ function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scop
     return nothing
 end
 
-"The end of a user's scope."
-function exit_scope(scope::Scope)
-    close_scope(scope)
+"The end of a user's scope. Inlined, since a call is a place where Ctrl-C could skip it."
+@inline exit_scope(scope::Scope) = (disable_sigint(() -> close_scope(scope)); after_scope())
+
+function after_scope()
     # A scope may be the only use of the bridge in a PythonCall script.
     join_offered_python()
     on_owner_thread() || return nothing
@@ -68,7 +69,7 @@ function with_temporaries(f)
     try
         return f()
     finally
-        close_scope(scope)
+        disable_sigint(() -> close_scope(scope))
     end
 end
 
@@ -147,7 +148,7 @@ function keep(@nospecialize(x))
     leases = reachable_leases(x)
     foreach(check_live, leases)
     isempty(leases) || require_owner_thread()
-    foreach(lease -> move!(lease, UNSCOPED), leases)
+    disable_sigint(() -> foreach(lease -> move!(lease, UNSCOPED), leases))
     return x
 end
 

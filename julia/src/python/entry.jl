@@ -49,21 +49,17 @@ an inner scope, which it can also leave inside an opaque result, such as a closu
 function call_julia_value(request::PyPtr)
     enter_bridge()
     fence(julia_waits)
-    f = lent_value(as_int(item(request, 1))::Int)
+    given = lent_value(as_int(item(request, 1))::Int)
     arguments = open_scope()
     body = arguments
     try
-        receive = as_argument
-        if f isa TakesObjects
-            wrap, f = f.wrap, f.f
-            receive = ptr -> receive_object(wrap, ptr)
-        end
-        args = map_items(receive, item(request, 2))
+        f, receive = unwrapped(given)
+        args = map_items(receive, item(request, 2))::Vector{Any}
         kwargs = CPython.PyDict_Size(item(request, 3)) == 0 ?
             Any[] :
             map_pairs(Symbol ∘ as_string, receive, item(request, 3))
         body = open_scope()
-        result = run_for_python(f, args, kwargs)
+        result = interruptible(() -> run_for_python(f, args, kwargs))
         opaque = Any[]
         reply = Base.invokelatest(to_python, result, Outbound(true, opaque, 0))::PyPtr
         isempty(opaque) || leaving(body, opaque)
@@ -76,6 +72,10 @@ function call_julia_value(request::PyPtr)
         fence(python_waits)
     end
 end
+
+"The function to call, and how it receives each argument."
+unwrapped(@nospecialize(f)) = f, as_argument
+unwrapped(given::TakesObjects) = given.f, ptr -> receive_object(given.wrap, ptr)
 
 function receive_object(@nospecialize(wrap), ptr::PyPtr)
     value = as_result(ptr)
@@ -129,6 +129,7 @@ requests() = (;
     holdings,
     collections,
     trace = trace!,
+    add_to_load_path = project -> (push!(LOAD_PATH, project); nothing),
     shared_device,
     update_rule,
     forward_for_torch,

@@ -60,7 +60,7 @@ end
 "Enter Python and return `f` of a pointer to `object`."
 function with_pointer(f, object::Object)
     enter_bridge()
-    return fenced(() -> consume(f, new_reference(object)))
+    return uninterrupted(() -> fenced(() -> consume(f, new_reference(object))))
 end
 
 attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, name))
@@ -84,7 +84,7 @@ Import a Python module, and start Python if it is not running.
 """
 function pyimport(name::AbstractString)
     enter_python()
-    return Object(checked(CPython.PyImport_ImportModule(name)))
+    return uninterrupted(() -> Object(checked(CPython.PyImport_ImportModule(name))))
 end
 
 function Base.getproperty(object::Object, name::Symbol)
