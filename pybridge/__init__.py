@@ -3,7 +3,7 @@
 Importing this package starts nothing. Julia starts at the first call that needs it.
 """
 
-from typing import TYPE_CHECKING, Any
+import typing as _typing
 
 from pybridge._autograd import differentiable
 from pybridge._calls import include, seval
@@ -16,12 +16,12 @@ from pybridge._objective import Objective
 from pybridge._ownership import keep, scope, stats
 from pybridge._report.leaks import assert_no_leaks
 from pybridge._report.letting_go import release, to_host
-from pybridge._report.notebook import load_ipython_extension
+from pybridge._report.notebook import load_ipython_extension as load_ipython_extension
 from pybridge._report.recorder import Recorder
 from pybridge._report.report import report
 from pybridge._report.tracing import trace
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from pybridge._optimizer import JuliaOptimizer
 
 __version__ = "0.1.0"
@@ -38,7 +38,6 @@ __all__ = [
     "include",
     "isolated",
     "keep",
-    "load_ipython_extension",
     "maybe_reclaim",
     "reclaim",
     "release",
@@ -53,9 +52,9 @@ __all__ = [
 
 _import_guard.install()
 
-if not TYPE_CHECKING:
+if not _typing.TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name != "JuliaOptimizer":
             raise AttributeError(f"module 'pybridge' has no attribute {name!r}")
         from pybridge._optimizer import JuliaOptimizer  # on first use, since it imports torch
@@ -64,4 +63,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__} - {"Any", "TYPE_CHECKING"})
+    return sorted({*globals(), *__all__})

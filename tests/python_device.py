@@ -1,4 +1,4 @@
-"""A torch device that can only allocate and copy. Autograd gives it a real thread, as it does a GPU."""
+"""A torch device that only allocates and copies. Autograd gives it a thread, as it does a GPU."""
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend

@@ -5,6 +5,8 @@ import re
 import pytest
 from children import ROOT, need_julia_package, run_julia, run_python
 
+import pybridge
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(language, code, id=f"{page.stem}-{number}")
@@ -19,9 +21,14 @@ EXAMPLES = [
 def test_example(language, code, tmp_path):
     assert "assert " in code, "an example checks its own result"
     if language == "python":
+        for name in re.findall(r"using (\w+)", code):
+            need_julia_package(name)
         run_python(code)
         return
-    packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {"PyBridge"}
+    packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {
+        "PyBridge",
+        "Random",
+    }
     for name in sorted(packages):
         need_julia_package(name)
     script = tmp_path / "example.jl"
@@ -37,3 +44,11 @@ def test_links_lead_somewhere(page):
             h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         }
         assert not anchor or anchor in headings
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text()))
+    in_julia = pybridge.seval(
+        "Any[String.(names(PyBridge))..., String.(PyBridge.QUALIFIED_API)...]"
+    )
+    assert {*pybridge.__all__, *in_julia} - {"PyBridge"} <= listed

@@ -31,7 +31,7 @@ def test_bfloat16_is_exact_with_its_package():
 
 @pytest.mark.ecosystem
 def test_aqua(tmp_path):
-    # Its check for persistent tasks runs Pkg, which has no reason to fetch a registry if it has one.
+    # Its check for persistent tasks runs Pkg.
     code = "push!(DEPOT_PATH, ARGS[1]); using Aqua, PyBridge; Aqua.test_all(PyBridge)"
     env = project_with("Aqua") | {"JULIA_PKG_SERVER": ""}
     assert "Test Summary" in run_julia("-e", code, empty_registry(tmp_path), env=env).stdout

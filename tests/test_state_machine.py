@@ -17,7 +17,7 @@ from pybridge import JuliaError, seval
 OPERATIONS = """(
     borrow = make -> Ref{Any}(borrow(make())),
     own = () -> Ref{Any}(Float32[0, 1, 2, 3, 4, 5]),
-    view = (ref, start) -> Ref{Any}(start == 0 ? vec(ref[]) : view(ref[], (start + 1):length(ref[]))),
+    view = (ref, skip) -> Ref{Any}(skip == 0 ? vec(ref[]) : @view ref[][(skip + 1):end]),
     lend = ref -> ref[],
     read = ref -> Tuple(ref[]),
     write = (ref, value) -> (ref[][1] = value; nothing),

@@ -85,7 +85,7 @@ class Meter:
         names = set()
         for layer in [m for m in model.modules() if isinstance(m, nn.Conv3d)][:2]:
             x = scan.expand(-1, layer.in_channels, -1, -1, -1)
-            chosen = torch._C._select_conv_backend(  # type: ignore[attr-defined]
+            chosen = torch._C._select_conv_backend(
                 x, layer.weight, layer.bias, [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1
             )
             names.add(chosen.name)

@@ -1,4 +1,4 @@
-"""The Python side of `process_cases.jl`. Each function gets a Julia function that makes an array."""
+"""The Python side of `process_cases.jl`. `make` is a Julia function that makes an array."""
 
 import multiprocessing
 import os

@@ -36,7 +36,7 @@ class JuliaOperation:
         device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         recording = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         on_host = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        result = _Forward.apply(self._forward, recording, *on_host)
+        result = _forward(self._forward, recording, *on_host)
         return _pytree.tree_map(lambda tensor: tensor.to(device), result)
 
 
@@ -62,7 +62,7 @@ class _Forward(torch.autograd.Function):
         for position, constant in ctx.constants.items():
             args.insert(position, constant)
         wanted = ctx.needs_input_grad[2:]
-        return None, None, *_Backward.apply(ctx.pullback, wanted, *seeds, *args)
+        return None, None, *_backward(ctx.pullback, wanted, *seeds, *args)
 
 
 class _Backward(torch.autograd.Function):
@@ -85,3 +85,7 @@ class _Backward(torch.autograd.Function):
             "a function from pybridge.differentiable has only a first derivative. "
             "For a second, write that part of the loss in torch."
         )
+
+
+_forward: Callable[..., Any] = _Forward.apply
+_backward: Callable[..., Any] = _Backward.apply
