@@ -31,11 +31,11 @@ end
 function main(job)
     new_step(job.model(), 0.0)(job.smallest_batch())
     model, batch = job.model(), job.batch()
-    step = new_step(model, SETTINGS["rate"])
+    train = new_step(model, SETTINGS["rate"])
     GC.gc()
     before, meter = Base.gc_bytes(), meters.Meter(job)
     for _ in 1:SETTINGS["steps"]
-        meter.stepped(step(batch))
+        meter.stepped(train(batch))
     end
     meter.finish(model, batch, (Base.gc_bytes() - before) / SETTINGS["steps"])
     versions = "Julia $VERSION, PythonCall $(pkgversion(PythonCall)), DLPack $(pkgversion(DLPack))"

@@ -26,26 +26,29 @@ end
 bytes_allocated_by(f) = @static ON_HOST ? (@allocated f()) : (CUDA.@allocated f())
 
 "The bytes of the numeric arrays that `value` holds and `shared` does not, each buffer once."
-function bytes_held_by(value, shared)
+function bytes_held_by(@nospecialize(value), @nospecialize(shared))
     ours, theirs = buffers_in(value), buffers_in(shared)
     return sum(bytes for (address, bytes) in ours if !haskey(theirs, address))
 end
 
-function buffers_in(root)
-    found, seen, pending = Dict{UInt, Int}(), Base.IdSet{Any}(), Any[root]
+# Plain loops: anything generic would be compiled anew for each of Zygote's many closure types.
+function buffers_in(@nospecialize(root))
+    found, seen, pending = Dict{UInt, Int}(), Set{UInt}(), Any[root]
     while !isempty(pending)
         value = pop!(pending)
-        (isbits(value) || value isa Union{Module, Type} || value in seen) && continue
-        push!(seen, value)
+        (isbits(value) || value isa Union{Module, Type, Symbol, String}) && continue
+        ismutable(value) && objectid(value) in seen && continue
+        ismutable(value) && push!(seen, objectid(value))
         if value isa DenseArray{<:Number}
             found[UInt(pointer(value))] = sizeof(value)
         elseif value isa Array
-            append!(pending, value[i] for i in eachindex(value) if isassigned(value, i))
+            for i in eachindex(value)
+                isassigned(value, i) && push!(pending, value[i])
+            end
         else
-            append!(pending, getfield(value, i) for i in 1:nfields(value) if isdefined(
-                value,
-                i,
-            ))
+            for i in 1:nfields(value)
+                isdefined(value, i) && push!(pending, getfield(value, i))
+            end
         end
     end
     return found

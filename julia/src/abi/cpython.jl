@@ -1,3 +1,5 @@
+# fatou-ignore-file discouraged-function: this file owns a C ABI
+
 """
 The part of CPython's C API that the bridge speaks, bound at run time by [`bind!`](@ref).
 
@@ -152,6 +154,11 @@ bytes_to_string(ptr::PyPtr) = unsafe_string(PyBytes_AsString(ptr), PyBytes_Size(
 
 "A pointer to `name` that stays valid for good, as capsules and method tables require."
 static_name(name::Symbol) = Base.unsafe_convert(Ptr{UInt8}, name)
+
+"The address of a field, for Python's `ctypes`. Whoever is given it must root `object`."
+function field_address(object::T, name::Symbol) where {T}
+    return UInt(pointer_from_objref(object)) + fieldoffset(T, Base.fieldindex(T, name))
+end
 
 "Clear the error indicator, and return the exception (a new reference) or `NULL`."
 function fetch_exception()

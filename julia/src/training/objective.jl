@@ -74,17 +74,11 @@ function objective_around(engine::PyPtr)
             layout,
             leases,
         )
-        with_temporaries(
-            () -> obj.engine.guard_with(first(leases), frozen_flag(first(leases))),
-        )
+        # Python sets this in place: two calls into Julia cost a tenth of a tiny model's step.
+        frozen = CPython.field_address(first(leases), :frozen)
+        with_temporaries(() -> obj.engine.guard_with(first(leases), frozen))
         obj
     end
-end
-
-"Python sets the flag in place, since two calls into Julia cost a tenth of a tiny model's step."
-function frozen_flag(lease::Lease)
-    return UInt(pointer_from_objref(lease)) +
-        fieldoffset(Lease, Base.fieldindex(Lease, :frozen))
 end
 
 isclosed(obj::Objective) = !lease_of(obj.engine).live
