@@ -1,5 +1,7 @@
 """Running Julia code, and the Python forms of Julia's values."""
 
+import functools
+import operator
 import os
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,7 +41,7 @@ class JuliaValue:
 
     def __init__(self, token: int) -> None:
         self._token = token
-        self._give_back = _runtime.give_back_function()  # globals may be gone at shutdown
+        self._give_back = functools.partial(_runtime.give_back_function(), token)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _runtime.enter().call(self._token, args, kwargs)
@@ -48,8 +50,8 @@ class JuliaValue:
         shown = _runtime.request("repr", self) if _runtime.can_enter() else "value"
         return f"<Julia {shown}>"
 
-    def __del__(self) -> None:
-        self._give_back(self._token)
+    # With no Python frame, in which Ctrl-C would be raised, printed and lost.
+    __del__ = property(operator.attrgetter("_give_back"))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

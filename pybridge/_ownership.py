@@ -34,17 +34,24 @@ def scope() -> Iterator[None]:
     def open_scope() -> None:
         opened.append(_runtime.request("open_scope"))
 
-    if _runtime.is_connected():
-        open_scope()
-    else:
-        _runtime.after_start.append(open_scope)
-    try:
-        yield
-    finally:
+    def close_scope() -> None:
         if open_scope in _runtime.after_start:
             _runtime.after_start.remove(open_scope)
         if opened and _runtime.can_enter():
-            _runtime.request("close_scope", opened.pop())
+            _runtime.request("close_scope", opened[0])
+
+    try:
+        if _runtime.is_connected():
+            open_scope()
+        else:
+            _runtime.after_start.append(open_scope)
+        yield
+    finally:
+        try:
+            close_scope()
+        except KeyboardInterrupt:
+            close_scope()  # closing twice is harmless
+            raise
         if checks_automatically():
             maybe_reclaim()
 

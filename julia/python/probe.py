@@ -32,6 +32,6 @@ def library_candidates() -> "list[str]":
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 10):  # noqa: UP036 (any Python may run this file)
-        sys.exit("It is version " + sys.version.split()[0] + ", and 3.10 or later is needed.")
+    if sys.version_info < (3, 11):  # noqa: UP036 (any Python may run this file)
+        sys.exit("It is version " + sys.version.split()[0] + ", and 3.11 or later is needed.")
     sys.stdout.buffer.write(os.fsencode("\0".join([sys.executable, *library_candidates()])))

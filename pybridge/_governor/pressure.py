@@ -39,9 +39,9 @@ class _Governor:
 
     def check(self, end_of_step: bool) -> Steps[tuple[bool, float]]:
         """Collect if need be. Returns whether it did, and the seconds until the next check."""
-        if not self._busy.acquire(blocking=False):
+        if self._busy.locked():
             return False, 0.0
-        try:
+        with self._busy:
             began = time.perf_counter()
             pools = self._read()
             now = time.monotonic()
@@ -62,8 +62,6 @@ class _Governor:
             cost = min(self._costs)  # not that of a check that was held up, or read the limits
             wait = max(min(_LONGEST_WAIT * cost, patience), _SHORTEST_WAIT * cost)
             return collected, wait
-        finally:
-            self._busy.release()
 
     def start_afresh(self) -> None:
         for policy, reading in self._read():

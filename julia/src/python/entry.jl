@@ -104,12 +104,12 @@ end
 
 function evaluate(code::String)
     use_in_main()
-    return include_string(Main, code, "seval")
+    return interruptible(() -> include_string(Main, code, "seval"))
 end
 
 function evaluate_file(path::String)
     use_in_main()
-    return Base.include(Main, path)
+    return interruptible(() -> Base.include(Main, path))
 end
 
 describe(@nospecialize(x)) = repr(x; context = :limit => true)

@@ -140,7 +140,7 @@ function find_python()
     end
     throw(SetupError(
         "$executable has no shared library (libpython) that Julia can load. Install it " *
-            "(Debian: the libpython3 packages; pyenv: rebuild with --enable-shared), or set " *
-            "PYBRIDGE_PYTHON to a Python that has one, such as conda-forge's.",
+            "(Debian: the libpython3 packages; conda: libpython; pyenv: rebuild with " *
+            "--enable-shared), or set PYBRIDGE_PYTHON to a Python that has one.",
     ))
 end
