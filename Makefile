@@ -38,8 +38,8 @@ setup: $(VENV)/installed
 	$(BIN)/pybridge setup
 
 $(VENV)/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "Python 3.11 or later is needed. Name one: make PYTHON=/path/to/python"; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' || \
+		{ echo "Python 3.11 to 3.14 is needed. Name one: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv $(VENV) || \
 		{ echo "Install Python's venv module (Debian: python3-venv), then run make again."; exit 1; }
 	$(BIN)/python -m pip install --editable ".[dev]" || \
