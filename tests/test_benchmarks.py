@@ -62,7 +62,7 @@ def test_disagreement_is_noticed():
 def test_the_predictions_error_comes_from_a_size_that_was_left_out():
     (exact,) = analysis.predictions([row(side, 5 + 2 * side**3) for side in (2, 4, 8)])
     assert exact["predicted_peak"] == pytest.approx(5 + 2 * 512 * 512 * 128)
-    (bent,) = analysis.predictions([row(2, 8), row(4, 64), row(8, 1024)])
+    (bent,) = analysis.predictions([row(1, 500), row(2, 8), row(4, 64), row(8, 1024)])
     assert bent["held_out_error"] == pytest.approx(-0.5)
     assert not analysis.predictions([row(2, 8), row(4, 64)])
 

@@ -35,9 +35,10 @@ def _line(rows: list[Row], size: tuple[int, ...]) -> float:
 
 
 def predictions(rows: list[Row]) -> list[Row]:
-    """For each way with three sizes or more, a straight line in the number of voxels.
+    """For each way with three sizes or more, a line in the voxels through its two largest.
 
-    Its error is that of the same method on the largest size, when fitted to the others.
+    Small sizes would bend the line: torch gives them another convolution back end. The error is
+    that of the same method on the largest size, when fitted to the two below it.
     """
     found = []
     for label in dict.fromkeys(row["label"] for row in rows):
@@ -45,14 +46,14 @@ def predictions(rows: list[Row]) -> list[Row]:
         by_voxels = {math.prod(row["size"]): row for row in done}
         if len(by_voxels) < 3:
             continue
-        *smaller, largest = (by_voxels[voxels] for voxels in sorted(by_voxels))
+        small, middle, largest = (by_voxels[voxels] for voxels in sorted(by_voxels)[-3:])
         found.append(
             {
                 "label": label,
                 "size": TARGET,
-                "predicted_peak": _line([*smaller, largest], TARGET),
+                "predicted_peak": _line([middle, largest], TARGET),
                 "held_out_size": largest["size"],
-                "held_out_error": _line(smaller, largest["size"]) / largest["peak"] - 1,
+                "held_out_error": _line([small, middle], largest["size"]) / largest["peak"] - 1,
             }
         )
     return found

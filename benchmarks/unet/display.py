@@ -72,6 +72,7 @@ def tables(rows: list[Row], predicted: list[Row]) -> str:
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = {"peak": ("peak over baseline, MiB", MIB), "step_seconds": ("steady step, s", 1)}
@@ -95,6 +96,9 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         axes.set(xscale="log", yscale="log", xlabel="volume", ylabel=caption)
         axes.set_xticks(list(sizes), list(sizes.values()))
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:,g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
     figure.suptitle(title)
