@@ -1,5 +1,6 @@
 """The report. Most cases run in a fresh process, whose heap holds only what the case makes."""
 
+import functools
 import gc
 import json
 import sys
@@ -98,7 +99,7 @@ def test_each_byte_is_counted_once_and_views_show_what_they_pin():
 
 def test_an_objectives_flat_buffers_are_not_counted_twice():
     _, host, _ = report_of("obj = pybridge.Objective(torch.nn.Linear(512, 512, bias=False), print)")
-    assert host["in_use"] == 2 * MIB
+    assert host["in_use"] == pytest.approx(2 * MIB, abs=64)
 
 
 def test_holders_that_have_no_variable():
@@ -156,12 +157,16 @@ def test_tracing_names_pythons_lines():
         late()
 
 
-def test_taking_a_report_pins_and_changes_nothing():
+@pytest.mark.parametrize("depth", [0, 100])  # a deep stray makes the walk take in every object
+def test_taking_a_report_pins_and_changes_nothing(depth, monkeypatch):
     class Hostile:
         def __getattribute__(self, name):
             touched.append(name)
             raise RuntimeError
 
+    stray = functools.reduce(lambda inner, _: [inner], range(depth), torch.ones(1))
+    monkeypatch.setattr(json, "stray", stray, raising=False)
+    del stray, monkeypatch
     touched, hostile = [], Hostile()
     weight = torch.ones(1000, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), touched.append):

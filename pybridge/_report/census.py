@@ -94,7 +94,7 @@ def _claims(holds: list[Hold]) -> list[Claim]:
     in_graphs: list[Claim] = []
     seen_nodes: dict[int, Any] = {}
     with torch._C.DisableTorchFunction():
-        for tensor, owner, path in walk_everything(torch, holds).tensors:
+        for tensor, owner, path in walk_everything(torch, holds):
             has_name = owner.kind not in ("outside", "garbage")
             for block, own in _blocks(torch, tensor):
                 (named if has_name else nameless).append(Claim(block, owner, path, own_bytes=own))

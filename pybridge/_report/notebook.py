@@ -47,7 +47,7 @@ def _holds_tensors(shell: Any, value: Any) -> bool:
     walk.fence_off([shell, shell.user_ns, *map(instance_dict, list(sys.modules.values()))])
     with torch._C.DisableTorchFunction():
         walk.visit([Root("", value, "history")])
-    return bool(walk.tensors)
+    return bool(walk.finish())
 
 
 def _drop_history(shell: Any) -> list[str]:

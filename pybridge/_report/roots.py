@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pybridge import _runtime
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.strays import ancestry, held_from_outside
-from pybridge._report.walk import Root, Walk
+from pybridge._report.walk import Found, Root, Walk
 
 STORED_ERRORS = ("last_traceback", "last_exc", "last_value")
 HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
@@ -83,7 +83,7 @@ def _other_modules(within: Container[int]) -> Iterator[Root]:
                         yield Root(f"{module_name}.{name}.{attribute}", item)
 
 
-def walk_everything(torch: Any, holds: list[Hold]) -> Walk:
+def walk_everything(torch: Any, holds: list[Hold]) -> list[Found]:
     walk, shell, frames = Walk(torch), running_shell(), _frames()
     namespace = shell.user_ns if shell else instance_dict(sys.modules.get("__main__"))
     hidden = shell.user_ns_hidden if shell else {}
@@ -116,4 +116,4 @@ def walk_everything(torch: Any, holds: list[Hold]) -> Walk:
         strays |= {id(outside): None, id(rest): None}
         walk.visit([Root("a reference from outside Python", outside, "outside")], strays)
         walk.visit([Root("unreachable cycles", rest, "garbage")], strays)
-    return walk
+    return walk.finish()

@@ -42,6 +42,9 @@ class Owner:
             self.others.append(other)
 
 
+Found = tuple[Any, Owner, Path]  # a tensor
+
+
 @dataclass(frozen=True)
 class Root:
     name: str
@@ -65,13 +68,18 @@ class Walk:
         self._torch = torch
         self._owners: dict[int, Owner | None] = {}
         self._visited: list[Any] = []  # so that no id is reused during the walk
-        self.tensors: list[tuple[Any, Owner, Path]] = []
+        self._tensors: list[Found] = []
 
     def fence_off(self, values: Iterable[Any]) -> None:
         """Never enter these."""
         for value in values:
             self._owners[id(value)] = None
             self._visited.append(value)
+
+    def finish(self) -> list[Found]:
+        """The tensors. A walk may have come upon itself, and that cycle would pin all it saw."""
+        self._visited.clear()
+        return self._tensors
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._owners
@@ -109,7 +117,7 @@ class Walk:
             self._owners[id(value)] = owner
             self._visited.append(value)
             if issubclass(kind, tensor_class):
-                self.tensors.append((value, owner, path))
+                self._tensors.append((value, owner, path))
                 queue.extendleft((x, owner, (path, s, k), False) for s, k, x in self._parts(value))
             elif issubclass(kind, nn_module):
                 if growing:
