@@ -55,8 +55,9 @@ class Process:
         return self
 
 
-def test_a_loop_that_leaks_nothing_is_never_collected():
-    process = Process().run(1, grows=90 * MIB).run(1, grows=20 * MIB).run(5000, working=100 * MIB)
+@pytest.mark.parametrize(("first", "second"), [(90 * MIB, 20 * MIB), (4 * MIB, 4 * MIB)])
+def test_a_loop_that_leaks_nothing_is_never_collected(first, second):
+    process = Process().run(1, grows=first).run(1, grows=second).run(5000, working=100 * MIB)
     assert not process.counts
 
 

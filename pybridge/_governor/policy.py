@@ -92,9 +92,11 @@ class _LeakDetector:
         self._rises = [*self._rises[-2:], rise] if rise >= MIB else []
 
     def sees_leak(self) -> bool:
-        """After three rises in a row, or two that are alike, as a warm-up's are not."""
+        """After three rises in a row, or two that are large and alike, as a warm-up's are not."""
         rises = self._rises
-        return len(rises) == 3 or (len(rises) == 2 and math.isclose(*rises, rel_tol=0.05))
+        if len(rises) == 2:
+            return min(rises) > HEADROOM and math.isclose(*rises, rel_tol=0.05)
+        return len(rises) == 3
 
 
 class Policy:
