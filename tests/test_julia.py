@@ -1,7 +1,11 @@
 """The Julia package's own tests, and its extensions."""
 
+import os
+
 import pytest
 from children import JULIA_HOSTS, empty_registry, project_with, run_julia, run_julia_tests
+
+import pybridge
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
@@ -31,10 +35,14 @@ def test_bfloat16_is_exact_with_its_package():
 
 @pytest.mark.ecosystem
 def test_aqua(tmp_path):
-    # Its check for persistent tasks runs Pkg.
-    code = "push!(DEPOT_PATH, ARGS[1]); using Aqua, PyBridge; Aqua.test_all(PyBridge)"
-    env = project_with("Aqua") | {"JULIA_PKG_SERVER": ""}
-    assert "Test Summary" in run_julia("-e", code, empty_registry(tmp_path), env=env).stdout
+    # Its check for persistent tasks runs Pkg, in a child process too.
+    depots = [*pybridge.seval("Any[DEPOT_PATH...]"), str(empty_registry(tmp_path))]
+    env = project_with("Aqua") | {
+        "JULIA_PKG_SERVER": "",
+        "JULIA_DEPOT_PATH": os.pathsep.join(depots),
+    }
+    done = run_julia("-e", "using Aqua, PyBridge; Aqua.test_all(PyBridge)", env=env)
+    assert "Persistent tasks" in done.stdout
 
 
 def test_a_handle_in_a_precompiled_constant_is_refused(tmp_path):
