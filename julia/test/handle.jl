@@ -98,3 +98,13 @@
         @test_throws ReleasedError deepcopy(h)
     end
 end
+
+@testset "sum takes Base's options, and refuses a released handle" begin
+    A = Float32[1 2; 3 4]
+    h = @scope keep(borrow(lend(A)))
+    @test sum(h) === 10.0f0
+    @test sum(h; init = 0.5) === 10.5
+    @test sum(h; dims = 1) == [4 6]
+    release!(h)
+    @test_throws ReleasedError sum(h)
+end

@@ -103,6 +103,7 @@ Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(writ
     h,
 ))
 Base.copy(h::TensorHandle) = copy(live_data(h))
+Base.sum(h::TensorHandle; options...) = sum(live_data(h); options...)
 
 function Base.reshape(h::TensorHandle, size::Dims)
     return TensorHandle(reshape(live_data(h), size), h.lease)
