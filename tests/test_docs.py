@@ -39,7 +39,7 @@ def test_example(language, code, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target).read_text()
+        text = (page.parent / target).read_text(errors="replace")  # it may be an image
         headings = {
             h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         }
