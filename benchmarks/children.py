@@ -34,6 +34,14 @@ def environment(threads: int = 1) -> dict[str, str]:
     }
 
 
+def steady_heap() -> dict[str, str]:
+    """Makes glibc give every large block back when it is freed.
+
+    Under its adaptive threshold, chance decides a run's peak and how many pages a step faults in.
+    """
+    return {"MALLOC_MMAP_THRESHOLD_": "65536"}
+
+
 @functools.cache
 def missing_packages(*names: str) -> list[str]:
     """Those that are not in the active Julia project."""

@@ -37,11 +37,6 @@ def _juliacall() -> dict[str, str]:
     }
 
 
-def _steady_heap() -> dict[str, str]:
-    # Under glibc's adaptive threshold, chance decides how many pages a UNet step faults in.
-    return {"MALLOC_MMAP_THRESHOLD_": "65536"}
-
-
 def _script(name: str, variables: Callable[[], dict[str, str]] = dict) -> Callable[[float], Rows]:
     def measure(scale: float) -> Rows:
         launch = children.julia if name.endswith(".jl") else children.python
@@ -69,7 +64,7 @@ PARTS = {
     "exchange": (_script("exchange.jl"), ("PythonCall", "DLPack")),
     "calls": (_script("calls.py", _juliacall), ("PythonCall",)),
     "handles": (_script("handles.jl"), ()),
-    "step": (_script("step.py", _steady_heap), ()),
+    "step": (_script("step.py", children.steady_heap), ()),
     "start": (_start, ("PythonCall",)),
 }
 

@@ -53,8 +53,7 @@ def run(folder: Path, settings: dict[str, Any], cap: int, stepped: Callable[[], 
         command = children.julia(HERE / way.script, job)
     environment = children.environment(settings["threads"])
     if settings["tuned"]:
-        # glibc then gives every large block back when it is freed.
-        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+        environment |= children.steady_heap()
 
     result: Result = {"out_of_memory": False, "losses": [], "step_seconds": []}
     with tempfile.TemporaryFile("w+") as errors:
