@@ -18,6 +18,8 @@ end
 const rng = Xoshiro(0)
 const nn = torch.nn
 
+torch.manual_seed(0)
+
 @testset "torch inside Julia's AD" begin
     @testset "a Lux chain's gradients match finite differences" begin
         middle = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.GELU()).double()
@@ -62,7 +64,8 @@ const nn = torch.nn
         y = sin.(x[1:1, :]) .* x[2:2, :]
         state = Optimisers.setup(Adam(0.003), ps)
         losses, resident, lent = Float32[], Int[], Int[]
-        @scope for _ in 1:600
+        # Julia's heap takes some hundreds of steps to settle after Zygote has compiled.
+        @scope for _ in 1:1200
             loss, (gradient,) = Zygote.withgradient(
                 p -> sum(abs2, first(chain(x, p, st)) - y),
                 ps,
@@ -75,7 +78,7 @@ const nn = torch.nn
         @test last(losses) < first(losses) / 20
         @test allequal(lent)
         # A graph left at each step would add 600 MiB between these windows.
-        @test maximum(resident[451:600]) - maximum(resident[151:300]) < 60 * 2^20
+        @test maximum(resident[1051:1200]) - maximum(resident[751:900]) < 60 * 2^20
     end
 
     pyrun(
