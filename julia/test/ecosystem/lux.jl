@@ -75,7 +75,8 @@ torch.manual_seed(0)
             push!(resident, fixtures.resident_bytes())
             push!(lent, PyBridge.stats().lent)
         end
-        @test last(losses) < first(losses) / 20
+        # The median, since Adam's loss has spikes.
+        @test sort(last(losses, 101))[51] < first(losses) / 20
         @test allequal(lent)
         # A graph left at each step would add 600 MiB between these windows.
         @test maximum(resident[1051:1200]) - maximum(resident[751:900]) < 60 * 2^20
