@@ -145,6 +145,7 @@ function interrupts()
     foreach(_ -> step(), 1:20)
     caught, before = 0, PyBridge.stats()
     while caught < 20
+        foreach(_ -> step(), 1:10) # a busy machine may fit few in before the interrupt
         try
             println("ready")
             flush(stdout)
