@@ -1,17 +1,24 @@
 """Running Python and Julia in child processes, under each host, with a time limit."""
 
+import atexit
+import contextlib
 import functools
+import json
 import os
 import random
+import select
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pybridge import SetupError
@@ -21,14 +28,33 @@ ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 PYTHON_HOSTS = ("direct", "juliacall")
 JULIA_HOSTS = ("direct", "pythoncall")
+# Most of a short Julia run is compilation. Not for tests of speed, allocation or GC roots.
+UNOPTIMISED = "-O0"
+
+
+def slow(*values, **options):
+    """A set of parameters that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def slow_after_first(values):
+    return [values[0], *map(slow, values[1:])]
+
+
+def _environment(env):
+    return {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
+
+
+def _checked(done, status):
+    assert status is None or done.returncode == status, done.stdout[-6000:] + done.stderr[-6000:]
+    return done
 
 
 def run(command, *, env=None, status=0, timeout=600, cwd=None):
     """Run to the end and check the exit status. A None in `env` unsets that variable."""
-    merged = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
     done = subprocess.run(
         list(map(str, command)),
-        env=merged,
+        env=_environment(env),
         cwd=cwd,
         timeout=timeout,
         stdin=subprocess.DEVNULL,
@@ -37,15 +63,14 @@ def run(command, *, env=None, status=0, timeout=600, cwd=None):
         errors="replace",
         check=False,
     )
-    assert status is None or done.returncode == status, done.stdout[-6000:] + done.stderr[-6000:]
-    return done
+    return _checked(done, status)
 
 
 @functools.cache
 def has_julia_package(name):
     code = "print(Base.find_package(ARGS[1]) !== nothing)"
     try:
-        return run(julia_command("-e", code, name)).stdout == "true"
+        return run(julia_command("--compile=min", "-e", code, name)).stdout == "true"
     except SetupError:  # a GPU machine may have no Julia
         return False
 
@@ -72,6 +97,51 @@ def python_host(host):
 def run_python(code, *args, host="direct", env=None, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *args]
     return run(command, env=python_host(host) | (env or {}), **options)
+
+
+_warm_pythons = {}
+
+
+@atexit.register
+def _stop_warm_pythons():
+    while _warm_pythons:
+        server = _warm_pythons.popitem()[1]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(server.pid).children(recursive=True):
+                child.kill()
+        server.kill()
+        server.communicate()
+
+
+def run_warm(code, *args, host="direct", env=None, status=0, timeout=600):
+    """As `run_python`, but in a fork of a Python that has imported torch and nothing of ours.
+
+    That saves the import. Call it on the main thread only.
+    """
+    if sys.platform != "linux":  # elsewhere, the system's own libraries do not survive a fork
+        return run_python(code, *args, host=host, env=env, status=status, timeout=timeout)
+    merged = _environment(python_host(host) | (env or {}))
+    read_at_start = ("MALLOC_", "LD_", "OMP_", "PYTHONPATH")
+    key = frozenset(item for item in merged.items() if item[0].startswith(read_at_start))
+    if key not in _warm_pythons:
+        start = "exec(__import__('runpy').run_path(__import__('sys').argv[1])['code'])"
+        command = [sys.executable, "-c", start, ROOT / "tests/warm.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        _warm_pythons[key] = subprocess.Popen(command, env=merged, text=True, **pipes)
+    server = _warm_pythons[key]
+    with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
+        job = {"code": textwrap.dedent(code), "args": list(map(str, args)), "env": merged}
+        job["streams"] = [os.devnull, out.name, err.name]
+        try:
+            print(json.dumps(job), file=server.stdin, flush=True)
+            if not select.select([server.stdout], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired(code, timeout)
+            returncode = int(server.stdout.readline())
+        except BaseException:  # or the next job would get this one's answer
+            _stop_warm_pythons()
+            raise
+        printed = (file.read().decode(errors="replace") for file in (out, err))
+        return _checked(subprocess.CompletedProcess(code, returncode, *printed), status)
 
 
 def julia_environment(host="direct"):
@@ -105,8 +175,8 @@ def run_julia(*arguments, host="direct", env=None, **options):
     return run(julia_command(*arguments), env=julia_environment(host) | (env or {}), **options)
 
 
-def run_julia_tests(script, *arguments, **options):
-    done = run_julia(ROOT / "julia/test" / script, *arguments, timeout=1200, **options)
+def run_julia_tests(script, *arguments, flags=(), **options):
+    done = run_julia(*flags, ROOT / "julia/test" / script, *arguments, timeout=1200, **options)
     assert "Test Summary" in done.stdout
     assert "error in running finalizer" not in done.stderr
 
@@ -145,6 +215,18 @@ def interrupt_when_ready(command, env, *, times):
     finally:
         watchdog.cancel()
         child.kill()
+
+
+def own_depot(folder):
+    """The environment for loading a copy of PyBridge, whose cache would replace the checkout's."""
+    return {"JULIA_DEPOT_PATH": f"{folder}{os.pathsep}{os.environ.get('JULIA_DEPOT_PATH', '')}"}
+
+
+def copy_julia_package(target):
+    """A copy with no precompile statements, which take longer to run than a test gains by them."""
+    shutil.copytree(ROOT / "julia", target)
+    (target / "src/precompile.jl").write_text("")
+    return target
 
 
 def empty_registry(depot):

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ import pybridge
 
 pytest.register_assert_rewrite("children")
 torch.set_num_threads(1)
+# For the children too: the threads of a pool spin, on cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
@@ -18,6 +22,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--need-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
+
+
+def pytest_collection_finish():
+    # What has been imported is never garbage, and walking it is most of the cost of a collection.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -33,9 +43,31 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def settled_ledger():
+    """No garbage of an earlier test is in the ledger, to be counted or to go in the middle."""
+
+    def holds_any():
+        ledger = pybridge.stats()
+        return ledger["borrowed"] or ledger["lent"]
+
+    if holds_any():
+        gc.collect()
+    if holds_any():
+        pybridge.reclaim()
+
+
+@pytest.fixture(autouse=True)
+def julia_only_if_declared(request, monkeypatch):
+    """Keeps the marker `no_julia` true: the test's children find no Julia."""
+    if request.node.get_closest_marker("no_julia"):
+        monkeypatch.setenv("PYBRIDGE_JULIA", "marked-no_julia")
+
+
 @pytest.fixture
 def no_collector():
-    """Neither collector can run."""
+    """Neither collector can run, and the governor forgets the growth that earlier tests caused."""
+    pybridge.govern(False)
     pybridge.seval("GC.enable(false)")
     gc.disable()
     yield

@@ -20,6 +20,7 @@ def unet(folder, *options, **settings):
     return done, json.loads((folder / "unet.json").read_text())
 
 
+@pytest.mark.slow
 def test_unet_leaves_out_what_is_not_installed(tmp_path):
     env = {"JULIA_PROJECT": tmp_path}
     done, data = unet(tmp_path, "--sizes=4x8x6", env=env)
@@ -31,6 +32,7 @@ def test_unet_leaves_out_what_is_not_installed(tmp_path):
 
 
 @pytest.mark.ecosystem
+@pytest.mark.slow
 def test_all_four_ways_reach_the_same_losses(tmp_path):
     for name in ("Lux", "Zygote", "Optimisers", "PythonCall", "DLPack"):
         need_julia_package(name)
@@ -67,6 +69,7 @@ def test_the_predictions_error_comes_from_a_size_that_was_left_out():
     assert not analysis.predictions([row(2, 8), row(4, 64)])
 
 
+@pytest.mark.slow
 def test_bridge():
     done = benchmark("bridge", "--scale=0.001")
     assert "tiny MLP step" in done.stdout and "mul! on a handle" in done.stdout

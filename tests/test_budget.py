@@ -10,6 +10,8 @@ import pybridge
 from pybridge._governor.budget import parse_budget
 from pybridge._governor.limits import cgroup_limits
 
+pytestmark = pytest.mark.no_julia
+
 
 @pytest.mark.parametrize(
     ("typed", "expected"),

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from children import ROOT, run_python
+from children import ROOT, run_python, run_warm
 from torch.autograd import gradcheck
 
 import pybridge
@@ -110,10 +110,16 @@ def test_arguments_that_would_lose_a_gradient_are_refused(square):
 
 
 def test_with_no_pullback_and_no_ad_it_says_what_to_load():
-    f = differentiable(seval("x -> 2x"))
-    assert f(torch.ones(1)).item() == 2
-    with pytest.raises(JuliaError, match="using Zygote"):
-        f(leaf(1))
+    # Not here, where another test may have loaded ChainRulesCore.
+    run_warm("""
+        import pytest, torch
+        from pybridge import JuliaError, differentiable, seval
+
+        f = differentiable(seval("x -> 2x"))
+        assert f(torch.ones(1)).item() == 2
+        with pytest.raises(JuliaError, match="using Zygote"):
+            f(torch.ones(1, dtype=torch.float64, requires_grad=True))
+    """)
 
 
 def test_a_device_with_its_own_backward_thread():

@@ -29,6 +29,7 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path):
     torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_is_an_error_on_the_other(tmp_path):
     first, second = on_two_ranks("fail", tmp_path)
     assert "differs from rank 0's in 0.bias" in first[0] and first[0] == second[0]

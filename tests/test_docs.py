@@ -1,9 +1,9 @@
-"""Every Python and Julia example in the manual runs, each in a fresh process."""
+"""Every Python and Julia example in the manual runs, each in a process of its own."""
 
 import re
 
 import pytest
-from children import ROOT, need_julia_package, run_julia, run_python
+from children import ROOT, UNOPTIMISED, need_julia_package, run_julia, run_warm
 
 import pybridge
 
@@ -23,7 +23,7 @@ def test_example(language, code, tmp_path):
     if language == "python":
         for name in re.findall(r"using (\w+)", code):
             need_julia_package(name)
-        run_python(code)
+        run_warm(code)
         return
     packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {
         "PyBridge",
@@ -33,7 +33,7 @@ def test_example(language, code, tmp_path):
         need_julia_package(name)
     script = tmp_path / "example.jl"
     script.write_text(code)
-    run_julia(script, host="pythoncall" if packages else "direct")
+    run_julia(UNOPTIMISED, script, host="pythoncall" if packages else "direct")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

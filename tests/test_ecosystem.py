@@ -6,6 +6,7 @@ import pytest
 from children import (
     EXAMPLES,
     ROOT,
+    UNOPTIMISED,
     final_loss,
     need_julia_package,
     project_with,
@@ -18,10 +19,14 @@ from children import (
 pytestmark = pytest.mark.ecosystem
 
 
+@pytest.mark.slow
 def test_optim_and_optimisers():
-    run_julia_tests("ecosystem/optim.jl", env=project_with("Optim", "Optimisers"))
+    run_julia_tests(
+        "ecosystem/optim.jl", flags=[UNOPTIMISED], env=project_with("Optim", "Optimisers")
+    )
 
 
+@pytest.mark.slow
 def test_lux_and_zygote():
     packages = project_with("ChainRulesCore", "Lux", "Optimisers", "Zygote")
     run_julia_tests("ecosystem/lux.jl", env=packages)
@@ -31,10 +36,12 @@ def test_lux_and_zygote():
     ("script", "packages", "bound"),
     [("optimisers.jl", ["Optimisers"], 0.3), ("lbfgs.jl", ["Optim"], 1e-12)],
 )
+@pytest.mark.slow
 def test_example(script, packages, bound):
     assert final_loss(run_julia(EXAMPLES / script, env=project_with(*packages))) < bound
 
 
+@pytest.mark.slow
 def test_differentiable_takes_its_pullback_from_the_loaded_ad():
     need_julia_package("Zygote")
     need_julia_package("ChainRulesCore")
@@ -81,6 +88,7 @@ def test_juliacalls_own_values_are_accepted():
     run_python(code, host="juliacall")
 
 
+@pytest.mark.slow
 def test_a_missing_package_fails_this_suite(tmp_path):
     command = [sys.executable, "-m", "pytest", "--no-skips", __file__, "-k", "test_lux_and_zygote"]
     env = {"JULIA_PROJECT": tmp_path, "JULIA_DEPOT_PATH": tmp_path}

@@ -5,7 +5,7 @@ import pickle
 import numpy
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pybridge import JuliaError, seval
@@ -17,7 +17,13 @@ DTYPES = [
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 ]
-seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
+seeded = settings(
+    max_examples=120,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 
 @st.composite
@@ -62,10 +68,15 @@ def test_any_numpy_array_arrives_exactly(inspect, tensor, flip):
     assert back.tolist() == array.tolist()
 
 
+@pytest.fixture(scope="module")
+def to_numpy():
+    return seval("h -> lend(h; to = :numpy)")
+
+
 @seeded
 @given(tensor=strided_tensors())
-def test_numpys_consumer_accepts_our_export(tensor):
-    array = seval("h -> lend(h; to = :numpy)")(tensor)
+def test_numpys_consumer_accepts_our_export(to_numpy, tensor):
+    array = to_numpy(tensor)
     numpy.testing.assert_array_equal(array, tensor.numpy(), strict=True)
     assert array.flags.writeable
     assert array.size == 0 or array.ctypes.data == tensor.data_ptr()

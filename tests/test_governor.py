@@ -15,7 +15,9 @@ from children import (
     need_julia_package,
     run,
     run_julia_tests,
-    run_python,
+    run_warm,
+    slow,
+    slow_after_first,
 )
 
 import pybridge
@@ -24,15 +26,15 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's r
 
 
 @linux_only
-@pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))
 @pytest.mark.parametrize(
     "case",
     [
         "rebind",
-        "scoped_passes",
-        "governed_passes",
+        slow("scoped_passes"),
+        slow("governed_passes"),
         "abandoned_borrows",
-        "large_live_data",
+        slow("large_live_data"),
         "failing_loss",
     ],
 )
@@ -41,13 +43,14 @@ def test_memory_comes_back(case, host):
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.slow
 def test_ctrl_c_under_govern_is_survived_20_times_in_20(host):
     command = julia_command(ROOT / "julia/test/memory_cases.jl", "interrupts", host)
     interrupt_when_ready(command, julia_environment(host), times=20)
 
 
 @linux_only
-@pytest.mark.parametrize("host", PYTHON_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
 def test_a_python_driver_that_leaks_into_julia_is_bounded_with_no_settings(host):
     code = """
     import psutil, torch, pybridge
@@ -57,10 +60,15 @@ def test_a_python_driver_that_leaks_into_julia_is_bounded_with_no_settings(host)
     before = process.memory_info().rss
     print(max(leak(torch.ones(10**6)) or process.memory_info().rss for _ in range(1000)) - before)
     """
-    assert int(run_python(code, host=host).stdout) < 400 * 2**20
+    assert int(run_warm(code, host=host).stdout) < 400 * 2**20
 
 
 def test_reclaim_says_what_each_stage_freed():
+    # Not here, where what other tests left would be freed too.
+    code = """
+    import gc, pytest, torch, pybridge
+    gc.disable()
+    pybridge.seval("1")
     pybridge.reclaim()
     pybridge.seval("x -> (global old = keep(x); GC.gc(); GC.gc(); nothing)")(torch.ones(10**7))
     pybridge.seval("old = nothing")
@@ -68,14 +76,17 @@ def test_reclaim_says_what_each_stage_freed():
     cycle.append(cycle)
     del cycle
     result = pybridge.reclaim()
-    assert result.stages["python"] == pytest.approx(8 * 10**7, rel=0.1)
+    assert result.stages["python"] == pytest.approx(8 * 10**7, rel=0.1), result
     # Julia may make a minor collection a full one.
     by_julia = result.stages["julia_minor"] + result.stages["julia_full"]
-    assert by_julia == pytest.approx(4 * 10**7, rel=0.1)
+    assert by_julia == pytest.approx(4 * 10**7, rel=0.1), result
     assert result.freed_bytes == sum(result.stages.values()) - result.stages["caches"]
     assert "python 7" in str(result)
+    """
+    run_warm(code, env={"PYBRIDGE_GOVERNOR": "off"})
 
 
+@pytest.mark.no_julia
 def test_cleaning_up_starts_neither_julia_nor_cuda():
     code = """
     import gc, weakref, torch, pybridge
@@ -90,7 +101,7 @@ def test_cleaning_up_starts_neither_julia_nor_cuda():
     pybridge.reclaim()
     assert not torch.cuda.is_initialized()
     """
-    run_python(code, env={"PYBRIDGE_JULIA": "nowhere"})
+    run_warm(code, env={"PYBRIDGE_JULIA": "nowhere"})
 
 
 def test_reclaim_on_another_thread_leaves_julia_alone():
@@ -114,6 +125,7 @@ def test_reclaim_empties_a_devices_cache():
     assert torch.cuda.memory_reserved() == before
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     need_julia_package("PythonCall")
     options = ["--steps=10", "--workloads=mlp", "--ways", "torch", "govern"]

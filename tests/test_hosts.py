@@ -1,11 +1,23 @@
 """Starting one runtime from the other, and what is said when that cannot be done."""
 
-import shutil
 import sys
 import tomllib
 
 import pytest
-from children import PYTHON_HOSTS, ROOT, julia_environment, python_host, run, run_julia, run_python
+from children import (
+    PYTHON_HOSTS,
+    ROOT,
+    UNOPTIMISED,
+    copy_julia_package,
+    julia_environment,
+    own_depot,
+    python_host,
+    run,
+    run_julia,
+    run_python,
+    run_warm,
+    slow_after_first,
+)
 
 import pybridge
 
@@ -35,6 +47,7 @@ def test_a_scope_opened_before_julia_starts_counts():
     assert run_python(code).stdout.split() == ["1", "0"]
 
 
+@pytest.mark.slow
 def test_the_in_process_tests_pass_under_juliacall():
     files = [f"tests/test_{name}.py" for name in ("calls", "exchange", "ownership", "objective")]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
@@ -50,6 +63,7 @@ def test_a_ready_juliacall_is_chosen_and_shared():
     assert run_python(code, host="juliacall", env={"PYBRIDGE_HOST": None}).stdout == "7\n"
 
 
+@pytest.mark.slow
 def test_an_imported_juliacall_is_joined():
     code = """
     import sys
@@ -72,7 +86,7 @@ def test_julia_project_is_honoured(tmp_path):
     assert run_python(code, env={"JULIA_PROJECT": tmp_path}).stdout == "42\n"
 
 
-@pytest.mark.parametrize("host", PYTHON_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
 def test_python_keeps_its_signals_and_exit_status(host):
     code = """
     import os, signal, sys, time, ssl, torch, pybridge
@@ -100,7 +114,7 @@ def test_exchange_falls_back_on_dunder_dlpack():
     t = torch.zeros(2, requires_grad=True)
     print(pybridge.seval("x -> (x .+= 1) .* 2")(t).tolist(), t.tolist(), pybridge.stats()["lent"])
     """
-    assert run_python(code).stdout == "[2.0, 2.0] [1.0, 1.0] 0\n"
+    assert run_warm(code).stdout == "[2.0, 2.0] [1.0, 1.0] 0\n"
 
 
 def script(path, body):
@@ -148,7 +162,9 @@ IMPORT_SYS = 'using PyBridge; PyBridge.pyimport("sys")'
 
 
 def test_no_python(tmp_path):
-    error = run_julia("-e", IMPORT_SYS, env={"PYBRIDGE_PYTHON": tmp_path / "no"}, status=1).stderr
+    error = run_julia(
+        UNOPTIMISED, "-e", IMPORT_SYS, env={"PYBRIDGE_PYTHON": tmp_path / "no"}, status=1
+    ).stderr
     assert "found no Python" in error and "PYBRIDGE_PYTHON" in error
 
 
@@ -157,7 +173,7 @@ def test_a_python_without_a_shared_library(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sysconfig\nsysconfig.get_config_vars().update(INSTSONAME='lib.a', LDVERSION='0')"
     )
-    error = run_julia("-e", IMPORT_SYS, env={"PYTHONPATH": tmp_path}, status=1).stderr
+    error = run_julia(UNOPTIMISED, "-e", IMPORT_SYS, env={"PYTHONPATH": tmp_path}, status=1).stderr
     assert "has no shared library" in error and "--enable-shared" in error
 
 
@@ -166,8 +182,9 @@ def test_the_halves_have_one_version():
     assert project["version"] == pybridge.__version__
 
 
+@pytest.mark.slow
 def test_halves_of_different_versions_are_refused_from_both_sides(tmp_path):
-    other = shutil.copytree(ROOT / "julia", tmp_path / "julia")
+    other = copy_julia_package(tmp_path / "julia")
     project = other / "Project.toml"
     project.write_text(project.read_text().replace(f'"{pybridge.__version__}"', '"9.9.9"'))
     code = """
@@ -177,8 +194,8 @@ def test_halves_of_different_versions_are_refused_from_both_sides(tmp_path):
     try Objective(model, model) catch err; showerror(stdout, err) end
     exit(model.weight.data_ptr() != before)
     """
-    env = {"JULIA_LOAD_PATH": f"{other}:@stdlib"}
-    from_julia = run_julia("-e", code, env=env).stdout
+    env = {"JULIA_LOAD_PATH": f"{other}:@stdlib"} | own_depot(tmp_path / "depot")
+    from_julia = run_julia(UNOPTIMISED, "-e", code, env=env).stdout
     from_python = run_python(START, env=julia_environment() | env, status=1).stderr
     for message in (from_julia, from_python):
         assert "PyBridge 9.9.9" in message and f"pybridge {pybridge.__version__}" in message

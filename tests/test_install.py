@@ -10,12 +10,16 @@ import pytest
 from children import (
     EXAMPLES,
     ROOT,
+    UNOPTIMISED,
+    copy_julia_package,
     empty_registry,
     final_loss,
     in_parallel,
+    own_depot,
     run,
     run_julia,
     run_python,
+    slow,
 )
 
 from pybridge._hosts.locate import find_julia
@@ -42,8 +46,8 @@ def share_dependencies(path_file):
 def clone(tmp_path_factory):
     """A git repository of the working tree as it is now."""
     folder = tmp_path_factory.mktemp("clone")
-    for name in ("pybridge", "julia"):
-        shutil.copytree(ROOT / name, folder / name)
+    shutil.copytree(ROOT / "pybridge", folder / "pybridge")
+    copy_julia_package(folder / "julia")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -52,7 +56,7 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_the_main_job_runs_from_an_install(source, clone, tmp_path):
     requirement = f"git+{clone.as_uri()}"
     if source == "wheel":  # built from the source distribution
@@ -66,14 +70,16 @@ def test_the_main_job_runs_from_an_install(source, clone, tmp_path):
     package = Path(run([python.with_name("pybridge"), "julia-path"]).stdout.strip())
     assert package.is_relative_to(tmp_path / "my env")
     options = ["--steps=20", "--size=8"]
-    direct = {"PYBRIDGE_HOST": "direct"}
+    depot = own_depot(tmp_path / "depot")
+    direct = depot | {"PYBRIDGE_HOST": "direct"}
     from_python = run([python, "train.py", *options], cwd=examples, env=direct)
-    env = {"JULIA_LOAD_PATH": f"{package}:@stdlib", "PYBRIDGE_PYTHON": python}
-    from_julia = run_julia("train.jl", 20, 8, cwd=examples, env=env)
+    env = depot | {"JULIA_LOAD_PATH": f"{package}:@stdlib", "PYBRIDGE_PYTHON": python}
+    from_julia = run_julia(UNOPTIMISED, "train.jl", 20, 8, cwd=examples, env=env)
     assert final_loss(from_python) == pytest.approx(final_loss(from_julia))
     assert final_loss(from_python) < 0.6
 
 
+@pytest.mark.slow
 def test_pkg_develop_works_without_the_python_half(clone, tmp_path):
     python, path_file = new_environment(tmp_path / "env")
     share_dependencies(path_file)
@@ -112,6 +118,7 @@ def copy_install(clone, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_odd_characters_in_the_install_the_depot_and_an_included_path(clone, tmp_path):
     odd = "a b'c\"d $(exit(9)) $HOME é日本"
     site = copy_install(clone, tmp_path / f"site {odd}")
@@ -143,6 +150,7 @@ def unprivileged_and_offline():
 
 
 @pytest.mark.parametrize(("processes", "has_home"), [(8, True), (1, False)])
+@pytest.mark.slow
 def test_many_start_at_once_from_a_read_only_install(clone, tmp_path, processes, has_home):
     site, home = copy_install(clone, tmp_path / "site"), tmp_path / "home"
     for path in (site, *site.rglob("*")):

@@ -3,24 +3,34 @@
 import os
 
 import pytest
-from children import JULIA_HOSTS, empty_registry, project_with, run_julia, run_julia_tests
+from children import (
+    JULIA_HOSTS,
+    UNOPTIMISED,
+    empty_registry,
+    project_with,
+    run_julia,
+    run_julia_tests,
+    slow_after_first,
+)
 
 import pybridge
 
 
-@pytest.mark.parametrize("host", JULIA_HOSTS)
-def test_julia_suite(host):
+@pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))
+@pytest.mark.parametrize("part", ["rest", "lifetime"])
+def test_julia_suite(part, host):
     # With MALLOC_PERTURB_, a read of freed memory shows.
     env = {"MALLOC_PERTURB_": "165", "JULIA_NUM_THREADS": 2}
-    run_julia_tests("runtests.jl", host, host=host, env=env)
+    flags = [] if part == "lifetime" else [UNOPTIMISED]  # the optimiser decides what is rooted
+    run_julia_tests("runtests.jl", host, part, flags=flags, host=host, env=env)
 
 
 def test_pycall_extension():
-    run_julia_tests("pycall.jl", host="pycall")
+    run_julia_tests("pycall.jl", flags=[UNOPTIMISED], host="pycall")
 
 
 def run_with_package(name, code):
-    return run_julia("-e", f"using {name}, PyBridge; {code}", env=project_with(name))
+    return run_julia(UNOPTIMISED, "-e", f"using {name}, PyBridge; {code}", env=project_with(name))
 
 
 def test_bfloat16_is_exact_with_its_package():
@@ -34,6 +44,7 @@ def test_bfloat16_is_exact_with_its_package():
 
 
 @pytest.mark.ecosystem
+@pytest.mark.slow
 def test_aqua(tmp_path):
     # Its check for persistent tasks runs Pkg, in a child process too.
     depots = [*pybridge.seval("Any[DEPOT_PATH...]"), str(empty_registry(tmp_path))]

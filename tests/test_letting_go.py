@@ -108,6 +108,7 @@ def test_assert_no_leaks():
         hoard.append(seval("x -> Ref(keep(x))")(hoard[0]))
 
 
+@pytest.mark.no_julia
 def test_the_pytest_fixture(tmp_path):
     (tmp_path / "test_user.py").write_text(
         "import torch\nhoard = []\n"
@@ -118,6 +119,7 @@ def test_the_pytest_fixture(tmp_path):
     assert "2 passed, 1 error" in output and "test_user.hoard: 20 B more" in output
 
 
+@pytest.mark.no_julia
 def test_isolated_runs_a_local_function_in_another_process():
     offset = torch.ones(2)
 
@@ -129,6 +131,7 @@ def test_isolated_runs_a_local_function_in_another_process():
     assert (result.tolist(), result.requires_grad) == ([3, 3], False)
 
 
+@pytest.mark.no_julia
 def test_isolated_brings_errors_back():
     class Unpicklable(Exception):
         def __init__(self, first, second):
@@ -147,6 +150,7 @@ def test_isolated_brings_errors_back():
         pybridge.isolated(lambda: threading.Lock())
 
 
+@pytest.mark.no_julia
 def test_isolated_reports_a_child_that_dies():
     with pytest.raises(ChildProcessError, match=r"SIGKILL.*out-of-memory"):
         pybridge.isolated(lambda: os.kill(os.getpid(), signal.SIGKILL))

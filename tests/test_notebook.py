@@ -6,6 +6,8 @@ import time
 import pytest
 from jupyter_client.manager import KernelManager
 
+pytestmark = pytest.mark.no_julia
+
 MODEL = "torch.nn.Linear(2048, 2048, bias=False)"  # 16 MiB
 
 
@@ -76,6 +78,7 @@ def test_reclaim_drops_history_and_no_user_variable(notebook):
     assert notebook.in_use() == 60
 
 
+@pytest.mark.slow
 def test_a_training_cell_run_20_times_leaves_memory_flat(notebook):
     cell = f"""
     model = {MODEL}

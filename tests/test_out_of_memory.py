@@ -8,7 +8,7 @@ import weakref
 import numpy
 import pytest
 import torch
-from children import JULIA_HOSTS, PYTHON_HOSTS, ROOT, run_julia_tests, run_python
+from children import JULIA_HOSTS, PYTHON_HOSTS, ROOT, run_julia_tests, run_python, slow_after_first
 from torch import nn
 
 import pybridge
@@ -96,7 +96,7 @@ def test_a_second_failure_says_what_holds_the_memory_and_the_model_is_intact():
 
 
 @linux_only
-@pytest.mark.parametrize("host", PYTHON_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
 def test_an_objective_survives_a_real_limit(host):
     code = """
     import fixtures, torch, pybridge
@@ -121,7 +121,7 @@ def test_an_objective_survives_a_real_limit(host):
 
 
 @linux_only
-@pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))
 def test_a_julia_script_survives_a_real_limit(host):
     env = {"PYBRIDGE_GOVERNOR": "off"}  # or it would collect before the failure
     run_julia_tests("memory_cases.jl", "out_of_memory", host, host=host, env=env)

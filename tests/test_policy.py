@@ -7,6 +7,8 @@ import pytest
 from pybridge._governor.budget import parse_budget
 from pybridge._governor.policy import MIB, Action, Policy, Reading
 
+pytestmark = pytest.mark.no_julia
+
 GIB = 1024 * MIB
 SECONDS = {Action.MINOR: 0.001, Action.FULL: 0.25, Action.LADDER: 0.7}
 

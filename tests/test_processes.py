@@ -18,6 +18,9 @@ from children import (
     python_host,
     run,
     run_python,
+    run_warm,
+    slow,
+    slow_after_first,
 )
 
 from pybridge._hosts.locate import find_julia
@@ -32,13 +35,26 @@ pybridge.include(sys.argv[1])
 if sys.argv[2] == "exit_with_code":
     pybridge.seval("leave_handles()")
     sys.exit(7)
-pybridge.seval(sys.argv[2])()
+for case in sys.argv[2].split(","):
+    pybridge.seval(case)()
 print("done")
 """
 
+# What `--compile=min` does. An embedded Julia has no command line.
+INTERPRET = """
+import pybridge
+pybridge.seval('''let options = Base.JLOptions
+    offset = fieldoffset(options, Base.fieldindex(options, :compile_enabled))
+    unsafe_store!(Ptr{Int8}(cglobal(:jl_options) + offset), 3)
+    nothing
+end''')
+"""
+
+HOSTS = [*(f"python-{host}" for host in PYTHON_HOSTS), *(f"julia-{host}" for host in JULIA_HOSTS)]
+ENDINGS = {"exit_normally": 0, "exit_by_error": 1, "exit_with_code": 7}
+
 every_host = pytest.mark.parametrize(
-    "host",
-    [*(f"python-{host}" for host in PYTHON_HOSTS), *(f"julia-{host}" for host in JULIA_HOSTS)],
+    "host", [host if host.endswith("-direct") else slow(host) for host in HOSTS]
 )
 
 
@@ -52,37 +68,58 @@ def launch(host, case, threads=1):
 
 
 @every_host
-@pytest.mark.parametrize(
-    "case", ["threads_drop_and_collect", "python_worker", "native_deleter", "child_processes"]
-)
-def test_case(host, case):
-    command, env = launch(host, case, threads=4)
-    done = run(command, env=env, timeout=300)
+def test_threads_native_deleters_and_forks(host):
+    cases = "threads_drop_and_collect,python_worker,native_deleter,child_processes"
+    command, env = launch(host, cases, threads=4)
+    done = run(command, env=env)
     assert done.stdout == "done\n" and not CRASH.search(done.stderr), done.stderr
 
 
+def check_exit(done):
+    assert not CRASH.search(done.stderr), done.stderr
+    assert ("on purpose" in done.stderr) == (done.returncode == 1)
+
+
 @every_host
-def test_exit_with_live_handles_30_times(host):
-    def leave(ending):
-        (case, status), threads = ending
+@pytest.mark.parametrize(
+    ("case", "threads"),
+    [
+        pytest.param(*each, marks=[] if each == ("exit_normally", 4) else pytest.mark.slow)
+        for each in itertools.product(ENDINGS, (1, 4))
+    ],
+)
+def test_exit_with_live_handles(host, case, threads):
+    command, env = launch(host, case, threads)
+    check_exit(run(command, env=env, status=ENDINGS[case], timeout=300))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("case", ENDINGS)
+def test_exit_with_live_handles_again(host, case):
+    """With the test above, 30 exits for each host. These look for races, so they start cheaply."""
+    for threads in (1, 4) * 4:
         command, env = launch(host, case, threads)
-        errors = run(command, env=env, status=status, timeout=300).stderr
-        assert not CRASH.search(errors), errors
-        assert ("on purpose" in errors) == (status == 1)
-
-    launch(host, "")  # skips here if it must, and not on a thread
-    endings = {"exit_normally": 0, "exit_by_error": 1, "exit_with_code": 7}.items()
-    assert len(in_parallel(leave, list(itertools.product(endings, (1, 4))) * 5)) == 30
+        options = {"env": env, "status": ENDINGS[case], "timeout": 300}
+        if host.startswith("python"):
+            check_exit(run_warm(INTERPRET + FROM_PYTHON, CASES, case, **options))
+        else:
+            check_exit(run([command[0], "--compile=min", *command[1:]], **options))
 
 
-@every_host
-@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize(
+    ("host", "threads"),
+    [
+        pytest.param(*each, marks=[] if each == ("julia-direct", 4) else pytest.mark.slow)
+        for each in itertools.product(HOSTS, (1, 4))
+    ],
+)
 def test_ctrl_c_in_a_julia_loop(host, threads):
     interrupt_when_ready(*launch(host, "interrupts", threads), times=10)
 
 
-@pytest.mark.parametrize("host", PYTHON_HOSTS)
-@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
+@pytest.mark.parametrize("threads", [1, slow(4)])
 def test_ctrl_c_in_a_python_loop(host, threads):
     code = """
     import signal, torch, pybridge
@@ -129,6 +166,7 @@ print("done")
 
 
 @pytest.mark.parametrize("with_juliacall", [False, True])
+@pytest.mark.slow
 def test_every_import_order(with_juliacall):
     names = ["torch", "pybridge", "ssl", *["juliacall"] * with_juliacall]
     env = python_host("juliacall") if with_juliacall else {}

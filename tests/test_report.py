@@ -1,4 +1,4 @@
-"""The report. Most cases run in a fresh process, whose heap holds only what the case makes."""
+"""The report. Most cases have a process to themselves, whose heap holds only what they make."""
 
 import functools
 import gc
@@ -9,7 +9,16 @@ import weakref
 
 import pytest
 import torch
-from children import JULIA_HOSTS, ROOT, run, run_julia_tests, run_python
+from children import (
+    JULIA_HOSTS,
+    ROOT,
+    UNOPTIMISED,
+    run,
+    run_julia_tests,
+    run_warm,
+    slow,
+    slow_after_first,
+)
 
 import pybridge
 from pybridge import JuliaError, seval
@@ -21,10 +30,11 @@ def report_of(code, **options):
     """The holders by name, the host's row, and what `code` left in `measured`."""
     ending = "print(json.dumps([pybridge.report().to_dict(), globals().get('measured')]))"
     script = f"import json, sys, torch, pybridge\n{textwrap.dedent(code)}\n{ending}"
-    data, measured = json.loads(run_python(script, **options).stdout)
+    data, measured = json.loads(run_warm(script, **options).stdout)
     return {holder["name"]: holder for holder in data["holders"]}, data["devices"][0], measured
 
 
+@pytest.mark.no_julia
 def test_bytes_agree_with_the_resident_size_for_a_model_an_optimizer_and_an_output():
     code = """
     import psutil
@@ -52,6 +62,7 @@ def test_bytes_agree_with_the_resident_size_for_a_model_an_optimizer_and_an_outp
         assert reported[name] == pytest.approx(sizes[index] - sizes[index + 1], rel=0.05)
 
 
+@pytest.mark.no_julia
 def test_undetached_outputs_name_the_list_the_graph_and_the_cure():
     holders, _, _ = report_of("""
     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(1024, 1))
@@ -64,6 +75,7 @@ def test_undetached_outputs_name_the_list_the_graph_and_the_cure():
     assert "detach" in outputs["cure"]
 
 
+@pytest.mark.no_julia
 def test_del_model_while_the_optimizer_lives():
     holders, _, measured = report_of("""
     model = torch.nn.Linear(512, 512, bias=False)
@@ -81,6 +93,7 @@ def test_del_model_while_the_optimizer_lives():
     assert holders == {}
 
 
+@pytest.mark.no_julia
 def test_each_byte_is_counted_once_and_views_show_what_they_pin():
     holders, host, _ = report_of("""
     a = torch.ones(2**18)
@@ -97,11 +110,13 @@ def test_each_byte_is_counted_once_and_views_show_what_they_pin():
     assert holders["array.base"]["nbytes"] == MIB
 
 
+@pytest.mark.no_julia
 def test_an_objectives_flat_buffers_are_not_counted_twice():
     _, host, _ = report_of("obj = pybridge.Objective(torch.nn.Linear(512, 512, bias=False), print)")
     assert host["in_use"] == pytest.approx(2 * MIB, abs=64)
 
 
+@pytest.mark.no_julia
 def test_holders_that_have_no_variable():
     holders, _, _ = report_of("""
     import ctypes, gc
@@ -142,9 +157,9 @@ def test_julias_holds_and_the_queue():
     assert holders["a Julia handle"]["made_at"] == "<string>:5"
 
 
-@pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))
 def test_from_julia(host):
-    run_julia_tests("report.jl", host, host=host, env={"PYBRIDGE_TRACE": 1})
+    run_julia_tests("report.jl", host, flags=[UNOPTIMISED], host=host, env={"PYBRIDGE_TRACE": 1})
 
 
 def test_tracing_names_pythons_lines():
@@ -157,8 +172,21 @@ def test_tracing_names_pythons_lines():
         late()
 
 
-@pytest.mark.parametrize("depth", [0, 100])  # a deep stray makes the walk take in every object
-def test_taking_a_report_pins_and_changes_nothing(depth, monkeypatch):
+@pytest.fixture
+def whole_heap():
+    """A walk also sees what conftest.py has frozen."""
+    gc.unfreeze()
+    yield
+    pybridge.reclaim()
+    gc.freeze()
+
+
+# A deep stray makes the walk take in every object.
+@pytest.mark.parametrize("depth", [0, slow(100)])
+def test_taking_a_report_pins_and_changes_nothing(depth, monkeypatch, request):
+    if depth:
+        request.getfixturevalue("whole_heap")
+
     class Hostile:
         def __getattribute__(self, name):
             touched.append(name)
@@ -183,6 +211,7 @@ def test_taking_a_report_pins_and_changes_nothing(depth, monkeypatch):
     del hostile
 
 
+@pytest.mark.no_julia
 def test_many_tensors_and_a_deep_graph():
     holders, _, _ = report_of("""
     many = [torch.ones(1) for _ in range(100_000)]
@@ -202,13 +231,17 @@ def test_users_names_are_escaped_and_kept():
 
 
 def test_the_recorder_marks_collections(tmp_path):
+    # Not here, where the heap that other tests left decides what grows and what is collected.
+    code = """
+    import sys, pytest, torch, pybridge
+    from pybridge import seval
     seval("1")
     pybridge.reclaim()
     recorder = pybridge.Recorder()
     with pytest.raises(ValueError, match="Call step"):
         recorder.plot()
     recorder.step()
-    held = torch.ones(20 * MIB)
+    held = torch.ones(20 * 2**20)
     seval("GC.gc(false)")
     recorder.step()
     first, second = recorder.memory["host resident"].values()
@@ -216,8 +249,10 @@ def test_the_recorder_marks_collections(tmp_path):
     pybridge.reclaim()
     recorder.step()
     assert 2 in recorder.collections["julia"] and recorder.collections["julia_full"] == [3]
-    figure = recorder.plot(tmp_path / "memory.png")
+    figure = recorder.plot(sys.argv[1])
     assert "Julia collection" in [text.get_text() for text in figure.legends[0].texts]
+    """
+    run_warm(code, tmp_path / "memory.png")
     assert (tmp_path / "memory.png").stat().st_size > 0
 
 

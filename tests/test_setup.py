@@ -49,6 +49,7 @@ def test_a_julia_on_path_is_used_and_remembered(bare):
     assert not log.exists()
 
 
+@pytest.mark.slow
 def test_conda_installs_once(bare):
     link = f'/bin/mkdir -p "$4/bin"; /bin/ln -s "{find_julia().executable}" "$4/bin/julia"'
     log = install_conda(bare, link)
@@ -78,6 +79,7 @@ def test_a_home_that_cannot_be_written(bare):
     assert "Set PYBRIDGE_HOME" in pybridge_command("setup", env=bare, status=1).stderr
 
 
+@pytest.mark.slow
 def test_juliacall_without_a_registry_says_so_and_leaves_the_direct_host(bare):
     env = bare | {"PYBRIDGE_JULIA": find_julia().executable}
     assert "package registry" in pybridge_command("setup", "--juliacall", env=env, status=1).stderr
@@ -85,6 +87,7 @@ def test_juliacall_without_a_registry_says_so_and_leaves_the_direct_host(bare):
     assert run_python(code, env=env | {"PYBRIDGE_HOST": None}).stdout == "2 False\n"
 
 
+@pytest.mark.slow
 def test_juliacall_with_a_project_of_its_own(bare):
     env = bare | python_host("juliacall") | {"PYBRIDGE_JULIA": find_julia().executable}
     assert "(juliacall host)" in pybridge_command("setup", "--juliacall", env=env).stdout

@@ -1,8 +1,10 @@
 """A hundredth of the soak, or all of it under `make soak`."""
 
+import pytest
 from children import ROOT, run_julia
 
 
+@pytest.mark.slow
 def test_soak(request):
     share = 1 if request.config.getoption("--full-soak") else 0.01
     # glibc then overwrites what is freed, so that a read of it shows.

@@ -11,10 +11,12 @@ from children import (
     EXAMPLES,
     JULIA_HOSTS,
     PYTHON_HOSTS,
+    UNOPTIMISED,
     final_loss,
     python_host,
     run,
     run_julia,
+    slow_after_first,
 )
 
 STEPS, SIZE = 200, 8
@@ -31,16 +33,18 @@ def torch_loss():
     return losses[-1]
 
 
-@pytest.mark.parametrize("host", PYTHON_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
 def test_a_python_driver_reaches_pytorchs_loss(host, torch_loss):
     command = [sys.executable, EXAMPLES / "train.py", "--steps", STEPS, "--size", SIZE]
     done = run(command, env=python_host(host) | {"OMP_NUM_THREADS": 1})
     assert final_loss(done) == pytest.approx(torch_loss, rel=1e-4)
 
 
-@pytest.mark.parametrize("host", JULIA_HOSTS)
+@pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))
 def test_a_julia_script_reaches_pytorchs_loss(host, torch_loss):
-    done = run_julia(EXAMPLES / "train.jl", STEPS, SIZE, host=host, env={"OMP_NUM_THREADS": 1})
+    done = run_julia(
+        UNOPTIMISED, EXAMPLES / "train.jl", STEPS, SIZE, host=host, env={"OMP_NUM_THREADS": 1}
+    )
     assert final_loss(done) == pytest.approx(torch_loss, rel=1e-4)
 
 
@@ -52,6 +56,7 @@ def measured(way, steps, cap_mib=1024):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak can be reset only on Linux")
+@pytest.mark.slow
 def test_memory_is_flat_and_as_low_as_pytorchs_with_no_collection():
     bridge = measured("scoped", 2000)
     resident = bridge["resident_mib"]
@@ -61,6 +66,7 @@ def test_memory_is_flat_and_as_low_as_pytorchs_with_no_collection():
     assert bridge["peak_mib"] <= 1.1 * measured("torch", 200)["peak_mib"]
 
 
+@pytest.mark.slow
 def test_the_same_loop_without_a_scope_grows_until_the_cap():
     assert measured("unscoped", 2000, cap_mib=64)["steps"] < 200
 

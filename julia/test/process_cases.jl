@@ -1,5 +1,5 @@
-# Threads, signals and child processes. Julia is first in `process_cases.jl CASE HOST`; when Python
-# is first, it includes this file and calls the same functions.
+# Threads, signals and child processes. Julia is first in `process_cases.jl CASE,... HOST`; when
+# Python is first, it includes this file and calls the same functions.
 
 "pythoncall" in ARGS && @eval using PythonCall
 using PyBridge
@@ -107,6 +107,6 @@ function interrupts()
 end
 
 if abspath(PROGRAM_FILE) == @__FILE__
-    getfield(Main, Symbol(ARGS[1]))()
+    foreach(case -> getfield(Main, Symbol(case))(), split(ARGS[1], ','))
     println("done")
 end
