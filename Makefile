@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One worker for each core, up to four: with its children, each may take 3 GB.
+WORKERS ?= logical
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-ecosystem test-gpu soak lint format setup
+.PHONY: demo test test-all test-ecosystem test-gpu soak lint format setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-all: setup
+	$(PYTEST) $(PYTEST_ARGS)
 
 test-ecosystem: setup
-	$(BIN)/python -m pytest -m ecosystem --no-skips $(PYTEST_ARGS)
+	$(PYTEST) -m ecosystem --no-skips $(PYTEST_ARGS)
 
 # With no set-up, so that it also runs in a machine's own torch, with no network and no Julia.
 test-gpu:

@@ -25,7 +25,7 @@ jobs:
         with:
           version: ${{ matrix.julia }}
       - run: make lint
-      - run: make test
+      - run: make test-all
       - name: Install the Julia packages that the integrations need
         run: |
           {
