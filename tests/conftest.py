@@ -24,6 +24,11 @@ def pytest_configure(config):
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
 
 
+def pytest_collection_modifyitems(items):
+    # The slow ones first, so that no worker begins one when the others have finished.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_collection_finish():
     # What has been imported is never garbage, and walking it is most of the cost of a collection.
     gc.collect()

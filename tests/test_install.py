@@ -153,6 +153,8 @@ def unprivileged_and_offline():
 @pytest.mark.slow
 def test_many_start_at_once_from_a_read_only_install(clone, tmp_path, processes, has_home):
     site, home = copy_install(clone, tmp_path / "site"), tmp_path / "home"
+    if processes > 1:  # they race for the whole of a real precompilation
+        shutil.copy(ROOT / "julia/src/precompile.jl", site / "pybridge/julia/src")
     for path in (site, *site.rglob("*")):
         path.chmod(0o555)
     home.mkdir()

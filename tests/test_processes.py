@@ -182,6 +182,7 @@ def test_every_import_order(with_juliacall):
     in_parallel(attempt, itertools.permutations(names))
 
 
+@pytest.mark.slow
 def test_importing_pybridge_first_is_enough_for_juliacall():
     code = (
         "import ssl, torch, pybridge, juliacall; print(pybridge.seval('1'), juliacall.Main.abs(2))"
