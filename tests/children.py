@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from pybridge import SetupError
 from pybridge._hosts.locate import find_julia
@@ -35,6 +36,11 @@ UNOPTIMISED = "-O0"
 def slow(*values, **options):
     """A set of parameters that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def need_saved_tensors():
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+        pytest.skip("this torch does not show what a graph has saved")
 
 
 def slow_after_first(values):

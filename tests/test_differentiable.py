@@ -122,6 +122,10 @@ def test_with_no_pullback_and_no_ad_it_says_what_to_load():
     """)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot make a device in Python",
+)
 def test_a_device_with_its_own_backward_thread():
     code = """
         import threading, torch, python_device, pybridge

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from children import ROOT, UNOPTIMISED, need_julia_package, run_julia, run_warm
+from children import ROOT, UNOPTIMISED, need_julia_package, need_saved_tensors, run_julia, run_warm
 
 import pybridge
 
@@ -23,6 +23,8 @@ def test_example(language, code, tmp_path):
     if language == "python":
         for name in re.findall(r"using (\w+)", code):
             need_julia_package(name)
+        if "graph_bytes" in code:
+            need_saved_tensors()
         run_warm(code)
         return
     packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {
@@ -41,7 +43,8 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target).read_text(errors="replace")  # it may be an image
         headings = {
-            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-"))
+            for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         }
         assert not anchor or anchor in headings
 

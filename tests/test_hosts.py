@@ -110,7 +110,7 @@ def test_python_keeps_its_signals_and_exit_status(host):
 def test_exchange_falls_back_on_dunder_dlpack():
     code = """
     import torch, pybridge
-    del torch.Tensor.__dlpack_c_exchange_api__
+    torch.Tensor.__dlpack_c_exchange_api__ = None
     t = torch.zeros(2, requires_grad=True)
     print(pybridge.seval("x -> (x .+= 1) .* 2")(t).tolist(), t.tolist(), pybridge.stats()["lent"])
     """

@@ -141,6 +141,7 @@ def swap(model):
         swap,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is in shared memory")
 def test_broken_aliasing_is_repaired(disturb, staged):
     model, reference = small(), small()
     objective = Objective(model, loss, staged=staged)
@@ -237,7 +238,7 @@ def on_one_storage():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).double()), "mixed dtypes"),
+        (lambda: nn.ParameterList([torch.ones(1), torch.ones(1) * 1j]), "mixed dtypes"),
         (lambda: nn.Sequential(nn.Linear(1, 1), nn.LazyLinear(1)), "lazy module"),
         (lambda: nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, device="meta")), "meta device"),
         (lambda: nn.Linear(1, 1).requires_grad_(False), "no parameter that requires"),

@@ -229,3 +229,80 @@ def test_what_is_not_julias_is_refused():
         JuliaOptimizer(small().parameters(), print)
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(with_momentum(small().parameters()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"state": None}, "state is a NoneType"),
+        ({"state": {0: [1]}}, "not a dict of tensors"),
+        ({"state": {7: {}}}, "in no parameter group"),
+        ({"param_groups": [{"lr": 9.0}]}, "not a list of groups"),
+        ({"param_groups": [{"lr": "fast", "params": [0]}]}, "lr is 'fast'"),
+        ({"param_groups": [{"eps": 1.0, "params": [0]}]}, "no option `eps`"),
+        ({"state": {0: {"velocity": torch.ones(1)}}, "shapes": [[1]]}, r"had the shape \[1\]"),
+    ],
+)
+def test_a_damaged_checkpoint_changes_neither_options_nor_state(damage, cause):
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad, optimizer = torch.ones(3), with_momentum([weight])
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["param_groups"][0]["lr"] = 9.0
+    with pytest.raises(ValueError, match=cause):
+        optimizer.load_state_dict(saved | damage)
+    assert optimizer.param_groups[0]["lr"] == 0.05
+    assert optimizer.state[weight]["velocity"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize(
+    "spoil", [lambda state: state.pop("3.1"), lambda state: state.update({"2": torch.ones(1)})]
+)
+def test_a_rule_knows_its_own_state_in_a_checkpoint_with_no_shapes(spoil):
+    optimizer = optimisers("Adam(0.01)")(smooth().parameters())
+    saved = torch.load(ROOT / "tests/data/optimizer-1-adam.pt", weights_only=True)["optimizer"]
+    spoil(saved["state"][1])
+    with pytest.raises(ValueError, match="for parameter 1, the state"):
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state
+
+
+def test_a_step_crosses_into_julia_once(monkeypatch):
+    weights = [torch.ones(2, requires_grad=True) for _ in range(50)]
+    sum(weight.sum() for weight in weights).backward()
+    optimizer = with_momentum([{"params": weights[:20]}, {"params": weights[20:]}])
+    crossings, enter = [], pybridge._runtime.enter
+    monkeypatch.setattr(pybridge._runtime, "enter", lambda: crossings.append(1) or enter())
+    optimizer.step()
+    assert len(crossings) == 1 and all(w.equal(torch.full((2,), 0.95)) for w in weights)
+
+
+@pytest.mark.parametrize("result", ["(state, x .- dx)", "(; x = x .- dx)", "[x .- dx]"])
+def test_new_weights_inside_a_result_are_refused(result):
+    model = smooth()
+    with pytest.raises(JuliaError, match="Update in place"):
+        train(model, JuliaOptimizer(model.parameters(), seval(f"(x, dx, state) -> {result}")), 1)
+
+
+def test_a_wrong_option_of_a_later_group_changes_no_weight():
+    model = smooth()
+    optimizer = with_momentum(groups(model))
+    optimizer.param_groups[1]["eps"] = 1
+    with pytest.raises(JuliaError, match="no option `eps`"):
+        train(model, optimizer, 1)
+    torch.testing.assert_close(model.state_dict(), smooth().state_dict())
+
+
+def test_a_gradient_that_the_rule_keeps_is_an_ordinary_handle():
+    rule, total = seval(
+        "let kept = []; (x, dx) -> (push!(kept, keep(dx)); x), () -> sum(pop!(kept)) end"
+    )
+    weight = torch.ones(1000, requires_grad=True)
+    weight.grad = torch.ones(1000)
+    JuliaOptimizer([weight], rule).step()
+    assert not weight.grad.untyped_storage().resizable()
+    weight.grad = None
+    assert pybridge.stats()["borrowed"] == 1 and total() == 1000
+    pybridge.reclaim()
+    assert pybridge.stats()["borrowed"] == 0

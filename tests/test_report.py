@@ -13,6 +13,7 @@ from children import (
     JULIA_HOSTS,
     ROOT,
     UNOPTIMISED,
+    need_saved_tensors,
     run,
     run_julia_tests,
     run_warm,
@@ -36,6 +37,7 @@ def report_of(code, **options):
 
 @pytest.mark.no_julia
 def test_bytes_agree_with_the_resident_size_for_a_model_an_optimizer_and_an_output():
+    need_saved_tensors()
     code = """
     import psutil
     torch.set_num_threads(1)
@@ -64,6 +66,7 @@ def test_bytes_agree_with_the_resident_size_for_a_model_an_optimizer_and_an_outp
 
 @pytest.mark.no_julia
 def test_undetached_outputs_name_the_list_the_graph_and_the_cure():
+    need_saved_tensors()
     holders, _, _ = report_of("""
     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(1024, 1))
     outputs = []
@@ -213,6 +216,7 @@ def test_taking_a_report_pins_and_changes_nothing(depth, monkeypatch, request):
 
 @pytest.mark.no_julia
 def test_many_tensors_and_a_deep_graph():
+    need_saved_tensors()
     holders, _, _ = report_of("""
     many = [torch.ones(1) for _ in range(100_000)]
     deep = torch.ones(1, requires_grad=True)

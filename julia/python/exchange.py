@@ -1,5 +1,6 @@
 """The Python end of `borrow` and `lend`: what the DLPack structures do not say or check."""
 
+import functools
 import importlib
 import sys
 from typing import Any, NoReturn
@@ -11,6 +12,13 @@ NONE_IS_NO_TENSOR = (
     "it stays None for a frozen or unused parameter."
 )
 
+_DTYPES = {
+    "bool",
+    "bfloat16",
+    *(f"{family}{bits}" for family in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *(name for bits in (16, 32, 64) for name in (f"float{bits}", f"complex{2 * bits}")),
+}
+
 # What to export (a capsule or a torch tensor), the storage to hold, whether writes reach the
 # original, and the storage's address and size.
 Offer = tuple[Any, Any, bool, int, int]
@@ -21,7 +29,22 @@ def offer(producer: Any, device: str | None) -> Offer:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(producer, torch.Tensor):
         return _offer_tensor(torch, producer, device)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(producer, numpy.ndarray) and not producer.flags.writeable:
+        # Before 2.1, NumPy exports nothing that is read-only.
+        return capsule_of(_with_access(producer, writable=True)), None, False, 0, 0
     return capsule_of(producer), None, True, 0, 0
+
+
+class _Interface:
+    def __init__(self, array: Any, writable: bool) -> None:
+        self._array = array
+        interface = array.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], not writable)}
+
+
+def _with_access(array: Any, *, writable: bool) -> Any:
+    return sys.modules["numpy"].asarray(_Interface(array, writable))
 
 
 def capsule_of(producer: Any) -> Any:
@@ -62,34 +85,43 @@ def _offer_tensor(torch: Any, tensor: Any, device: str | None) -> Offer:
         _refuse(torch, tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         _refuse(torch, tensor)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
-    if lazy:
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    try:
-        # The export holds the tensor, but `set_` and `.data =` would free this under it.
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
-    except RuntimeError:
-        _refuse(torch, tensor)
-    if on_host and storage.resizable():
-        _forbid_resizing(torch, tensor, storage)
-        address = storage.data_ptr()
-    return tensor, storage, not lazy, address, storage.nbytes()
-
-
-def _forbid_resizing(torch: Any, tensor: Any, storage: Any) -> None:
-    """`resize_` would free the buffer. torch forbids it for good once NumPy has had a view."""
-    if tensor.dtype in (torch.bfloat16, torch.complex32):
-        tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    try:
-        tensor.numpy()
-    except TypeError:
+    if str(tensor.dtype).removeprefix("torch.") not in _DTYPES:
         raise Refusal(
             f"Julia has no type for {tensor.dtype} elements. "
             "Convert the tensor first, for example with `.float()`."
-        ) from None
+        )
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    try:
+        copied = _needs_copy(tensor)
+        if copied:
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            tensor = empty.copy_(tensor)
+        # The export holds the tensor, but `set_` and `.data =` would free this under it.
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+    except RuntimeError as error:
+        if "memory" in str(error):  # too little for the copy
+            raise
+        _refuse(torch, tensor)
+    if on_host and storage.resizable():
+        forbid_resizing(storage)
+        address = storage.data_ptr()
+    return tensor, storage, not copied, address, storage.nbytes()
+
+
+def _needs_copy(tensor: Any) -> bool:
+    """Whether its values are not those in its memory, or lie where Julia cannot read them."""
+    if tensor.is_conj() or tensor.is_neg() or getattr(tensor, "_is_zerotensor", bool)():
+        return True
+    # A mapped file, as from `from_pretrained`, may put a tensor at any byte.
+    return bool(tensor.data_ptr() % (tensor.element_size() // (1 + tensor.is_complex())))
+
+
+def forbid_resizing(storage: Any) -> None:
+    """`resize_` would free the buffer. torch forbids it for good once NumPy has had a view."""
+    torch = sys.modules["torch"]
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _refuse_device(tensor: Any) -> NoReturn:
@@ -130,9 +162,10 @@ def torch_names() -> tuple[Any, ...]:
     """What `borrow_torch.jl` needs to make the checks of `_offer_tensor` itself."""
     torch = sys.modules["torch"]
     tensor, storage = torch.Tensor, torch.UntypedStorage
-    of_tensor = sys.intern("requires_grad"), tensor.is_neg, tensor.numpy, tensor.untyped_storage
+    attributes = sys.intern("requires_grad"), sys.intern("grad")
+    of_tensor = tensor.is_neg, tensor.numpy, tensor.untyped_storage
     of_storage = storage.resizable, storage.data_ptr, storage.nbytes
-    return tensor, torch.nn.Parameter, *of_tensor, *of_storage
+    return tensor, torch.nn.Parameter, *attributes, *of_tensor, *of_storage
 
 
 def view_of(
@@ -150,6 +183,20 @@ def view_of(
     return torch.empty(0, dtype=element, device="cpu").set_(storage, offset, shape, strides)
 
 
+def with_graph(view: Any, reference: Any, is_whole: bool) -> Any:
+    """`view`, of a tensor that requires a gradient, as autograd would have made it."""
+    origin = reference()
+    if origin is None:
+        return view.requires_grad_(view.is_floating_point() or view.is_complex())
+    if view.dtype != origin.dtype:
+        return view
+    if view.untyped_storage() is not origin.untyped_storage():  # it is empty, or had to be copied
+        return origin if is_whole and view.shape == origin.shape else view.requires_grad_()
+    if view.is_set_to(origin):
+        return origin
+    return origin.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
 class _Producer:
     """One capsule, in the form that `from_dlpack` takes."""
 
@@ -164,5 +211,20 @@ class _Producer:
         return self._device
 
 
-def import_capsule(capsule: Any, consumer: str, device: tuple[int, int]) -> Any:
-    return _import(consumer).from_dlpack(_Producer(capsule, device))
+@functools.cache
+def takes_versioned(consumer: str) -> bool:
+    """Whether it knows DLPack 1.0, which each library learnt to give and to take at once."""
+    module = _import(consumer)
+    try:
+        module.zeros(1, device="cpu").__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return False
+    return True
+
+
+def import_capsule(capsule: Any, consumer: str, device: tuple[int, int], writable: bool) -> Any:
+    array = _import(consumer).from_dlpack(_Producer(capsule, device))
+    # Older NumPy makes every import read-only.
+    if consumer == "numpy" and writable and array is not None and not array.flags.writeable:
+        return _with_access(array, writable=True)
+    return array

@@ -8,6 +8,8 @@ const QUALIFIED_API = (
     :Object,
     :pyimport,
     :sync!,
+    :evaluate,
+    :value_and_gradient,
     :fg!,
     :accumulate!,
     :hvp!,

@@ -107,7 +107,7 @@
 
     @testset "a tensor that outgrew its storage" begin
         pyrun("t = torch.ones(8)[4:]; t.untyped_storage().resize_(8)")
-        @test_throws "outside its storage" borrow_python("t")
+        @test_throws r"(outside its|out of bounds for) storage" borrow_python("t")
     end
 
     @testset "read-only memory" begin

@@ -133,7 +133,7 @@ def rosenbrock_model(length):
     return torch.nn.ParameterDict({"x": start})
 
 
-_USED = b"used_dltensor_versioned"
+_USED = {b"dltensor_versioned": b"used_dltensor_versioned", b"dltensor": b"used_dltensor"}
 
 
 class NativeConsumer:
@@ -145,17 +145,18 @@ class NativeConsumer:
     def from_dlpack(self, producer):
         api, capsule = ctypes.pythonapi, ctypes.py_object(producer.__dlpack__())
         api.PyCapsule_GetPointer.restype = c_void_p
-        self._taken.append(api.PyCapsule_GetPointer(capsule, b"dltensor_versioned"))
-        api.PyCapsule_SetName(capsule, _USED)
+        name = next(name for name in _USED if api.PyCapsule_IsValid(capsule, name))
+        kind = Plain if name == b"dltensor" else Versioned
+        self._taken.append(kind.from_address(api.PyCapsule_GetPointer(capsule, name)))
+        api.PyCapsule_SetName(capsule, _USED[name])
 
     def delete_all(self):
         libc, threads = ctypes.CDLL(None), []
         while self._taken:
             managed = self._taken.pop()
             threads.append(c_void_p())
-            deleter = Versioned.from_address(managed).deleter
             assert not libc.pthread_create(
-                ctypes.byref(threads[-1]), None, deleter, c_void_p(managed)
+                ctypes.byref(threads[-1]), None, managed.deleter, ctypes.byref(managed)
             )
         for thread in threads:
             libc.pthread_join(thread, None)

@@ -108,3 +108,24 @@ end
     release!(h)
     @test_throws ReleasedError sum(h)
 end
+
+@testset "a broadcast into a handle is Base's, with no copy of the destination" begin
+    A, B = rand(Float32, 1, 30, 40), rand(Float32, 1, 30, 40)
+    step!(x, dx) = x .= x .- 0.5f0 .* sqrt.(dx.^2 .+ x)
+    @scope begin
+        h = borrow(lend(copy(A)))
+        for other in (B, borrow(lend(B)), B[:, :, 1:1], view(B, :, 30:-1:1, :), 2, h)
+            @test step!(h .= A .+ 9, other) === h
+            @test h == step!(A .+ 9, other === h ? A .+ 9 : other)
+        end
+        h .= 9
+        @test @allocated(step!(h, B)) < sizeof(A)
+        @test_throws DimensionMismatch h .= reshape(B, 1, 40, 30)
+
+        pyrun("t = torch.arange(8.0).reshape(4, 2)")
+        low, high = borrow_python("t[:3]"), borrow_python("t[1:]")
+        high .= low .+ 0
+        @test high == [0 2 4; 1 3 5]
+        nothing
+    end
+end

@@ -1,6 +1,7 @@
 "Borrow 1000 floats, and return only `alias` of the handle."
 @noinline function only_alias(alias)
-    pyrun("t = torch.arange(1000.0).reshape(10, 100); watch = weakref.ref(t)")
+    pyrun("t = torch.arange(1000.0).reshape(10, 100)")
+    pyrun("watch = weakref.ref(t.untyped_storage())")
     h = borrow_python("t")
     pyrun("del t")
     return Ref{Any}(alias(h))

@@ -85,6 +85,18 @@ end
         release!((h, assigned))
     end
 
+    @testset "at the REPL, a loop assigns to globals as a plain one does" begin
+        as_typed(ex) = Expr(:block, Expr(:softscope, true), ex)
+        session = Module()
+        Core.eval(session, :(using PyBridge; total = 0; made = []))
+        for loop in (:(for _ in 1:3 end), :(while total < 10 end))
+            push!(last(loop.args).args, :(total += sum(last(push!(made, $fresh())))))
+            Core.eval(session, as_typed(:(@scope $loop)))
+        end
+        @test Core.eval(session, :total) == 10
+        @test all(isreleased, Core.eval(session, :made))
+    end
+
     @testset "each task has its own" begin
         turn = Channel{Any}(0)
         task = @async @scope begin

@@ -1,28 +1,40 @@
 """Noticing a write by Julia, which autograd's version counters cannot see."""
 
 import math
+import zlib
 from collections.abc import Iterable
+from typing import Any
 
+import numpy
 import torch
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 class Fingerprint:
-    """Checksums of tensors' bits, in the square root of their memory."""
+    """Checksums of arrays' bits, in the square root of their memory."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Any]) -> None:
         self._sums = [_checksums(tensor) for tensor in tensors]
 
-    def check(self, tensors: Iterable[torch.Tensor]) -> None:
-        if not all(map(torch.equal, self._sums, map(_checksums, tensors))):
+    def matches(self, tensors: Iterable[Any]) -> bool:
+        return all(map(torch.equal, self._sums, map(_checksums, tensors)))
+
+    def changed(self, tensors: Iterable[Any]) -> list[Any]:
+        pairs = zip(self._sums, tensors, strict=True)
+        return [tensor for sums, tensor in pairs if not torch.equal(sums, _checksums(tensor))]
+
+    def check(self, tensors: Iterable[Any]) -> None:
+        if not self.matches(tensors):
             raise RuntimeError(
                 "a weight or an input was written between the forward and the backward pass, so "
                 "the gradient would be wrong. Update it after the backward pass, or use a copy."
             )
 
 
-def _checksums(tensor: torch.Tensor) -> torch.Tensor:
+def _checksums(tensor: Any) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        return torch.tensor(zlib.crc32(numpy.ascontiguousarray(tensor).data), device="cpu")
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if not len(flat):
         return torch.empty(0)

@@ -4,7 +4,7 @@ The node is always on the host, between copies from and to the device. Autograd 
 on the thread that called ``backward``, and a device's own thread could not enter Julia.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -49,20 +49,46 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, recording: bool, *args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        ctx.fingerprint = Fingerprint(tensors if recording else ())
+        # Each container is rebuilt, so that what is put in it later does not reach the pullback.
+        ctx.constants = {
+            i: _pytree.tree_map(lambda leaf: leaf, a) if recording else a
+            for i, a in enumerate(args)
+            if not isinstance(a, torch.Tensor)
+        }
+        ctx.fingerprint = Fingerprint(_arrays(args) if recording else ())
         result, ctx.pullback = forward(recording, *args)
         ctx.save_for_backward(*tensors)
-        ctx.constants = {i: a for i, a in enumerate(args) if not isinstance(a, torch.Tensor)}
         return _pytree.tree_map(_owned, result)
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor) -> Any:
         args = list(ctx.saved_tensors)
-        ctx.fingerprint.check(args)
         for position, constant in ctx.constants.items():
             args.insert(position, constant)
-        wanted = ctx.needs_input_grad[2:]
-        return None, None, *_backward(ctx.pullback, wanted, *seeds, *args)
+        ctx.fingerprint.check(_arrays(args))
+        gradients = _backward(ctx.pullback, ctx.needs_input_grad[2:], *seeds, *args)
+        for array in ctx.fingerprint.changed(_arrays(args)):
+            _report_write(array)
+        return None, None, *gradients
+
+
+def _arrays(args: Iterable[Any]) -> list[Any]:
+    """All that Julia borrows, of any library and in any container."""
+    leaves = _pytree.tree_leaves(list(args))
+    return [x for x in leaves if hasattr(x, "__dlpack__") and not isinstance(x, type)]
+
+
+def _report_write(array: Any) -> None:
+    """The pullback has written to an argument, which is harmless only if nothing needs it again."""
+    if not isinstance(array, torch.Tensor):
+        return
+    base = array if array._base is None else array._base
+    if base.is_leaf and base.requires_grad:
+        raise RuntimeError(
+            "the pullback wrote to an argument that is a weight. Return a new array, and leave "
+            "the arguments as they are."
+        )
+    torch.autograd.graph.increment_version(array)  # so that a node that saved it raises an error
 
 
 class _Backward(torch.autograd.Function):

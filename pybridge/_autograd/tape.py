@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils import _pytree
 
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._autograd.nodes import nodes_below
+from pybridge._moving import is_dense
 
 Named = dict[str, torch.Tensor]
 
@@ -17,10 +19,10 @@ Named = dict[str, torch.Tensor]
 class Tape:
     """The graph of one forward pass."""
 
-    def __init__(self, inputs: list[Any], outputs: list[torch.Tensor], weights: Named) -> None:
+    def __init__(self, inputs: list[Any], outputs: list[torch.Tensor], weights: list[Any]) -> None:
         self._inputs = inputs
         self._outputs = outputs
-        self._weights = list(weights.values())  # Julia's memory; the graph has copies of the rest
+        self._weights = weights  # what Julia may write; the graph has copies of the arguments
         self._fingerprint = Fingerprint(self._weights)
 
     def backward(self, seeds: Sequence[torch.Tensor | None], retain: bool) -> tuple[Any, ...]:
@@ -117,8 +119,26 @@ class Runner:
             result = self._call(weights, buffers, args)
         outputs = _flatten(result)
         home = next((tensor.device for tensor in _tensors(args)), "cpu")
-        tape = Tape(inputs, outputs, weights) if recording else None
+        tape = Tape(inputs, outputs, self._exposed(weights, inputs, outputs)) if recording else None
         return _pytree.tree_map(lambda tensor: tensor.detach().to(home), _as_tuples(result)), tape
+
+    def _exposed(
+        self, weights: Named, inputs: list[Any], outputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """The weights that the pass may have used, of those that Julia could come to write."""
+        leaves = [node.variable for node in nodes_below(outputs) if hasattr(node, "variable")]
+        own = [p for name, p in self._module.named_parameters() if name not in weights]
+        skipped = set(map(id, inputs))
+        # A large frozen model is not read twice more, unless it has been borrowed, which makes a
+        # storage non-resizable.
+        found = {
+            id(t): t
+            for t in (*leaves, *own)
+            if id(t) not in skipped
+            and is_dense(t)
+            and (t.requires_grad or not t.untyped_storage().resizable())
+        }
+        return [*weights.values(), *found.values()]
 
     def _call(self, weights: Named, buffers: Named, args: list[Any]) -> Any:
         own = self._own_versions_of(weights | buffers)

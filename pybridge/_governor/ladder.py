@@ -86,6 +86,6 @@ def ladder() -> Steps[Reclaimed]:
     freed_bytes, before = sum(stages.values()), _held()
     yield "caches"  # a GPU package's pool, which torch cannot allocate from
     if readings.device_use():
-        readings.loaded_torch().accelerator.empty_cache()
+        readings.accelerator().empty_cache()
     readings.trim_host()
     return Reclaimed(freed_bytes, stages | {"caches": max(before - _held(), 0)})

@@ -89,16 +89,29 @@ def keep_freed_pages() -> None:
         _libc.mallopt(mmap_threshold, 2**25)
 
 
+def accelerator() -> Any:
+    """The module, such as ``torch.cuda``, of the kind of device that torch has started, or None.
+
+    It has had the memory functions for longer than ``torch.accelerator``.
+    """
+    torch = loaded_torch()
+    try:
+        kind = torch and torch.accelerator.current_accelerator()
+    except RuntimeError:  # how torch 2.6 says that there is none
+        return None
+    module = kind and torch.get_device_module(kind)
+    started = getattr(module, "is_initialized", None)
+    return module if started and started() else None
+
+
 def device_use() -> dict[int, tuple[int, int]]:
     """Bytes allocated and reserved, on each device where torch has reserved any."""
-    torch = loaded_torch()
-    kind = torch and torch.accelerator.current_accelerator()
-    started = kind and getattr(torch.get_device_module(kind), "is_initialized", None)
-    if not (started and started()):
+    module = accelerator()
+    if not hasattr(module, "mem_get_info"):
         return {}
     try:
-        stats = [torch.accelerator.memory_stats(i) for i in range(torch.accelerator.device_count())]
-    except RuntimeError:  # not every device's allocator keeps counts
+        stats = [module.memory_stats(index) for index in range(module.device_count())]
+    except (AttributeError, RuntimeError):  # not every device's allocator keeps counts
         return {}
     return {
         index: (counts["allocated_bytes.all.current"], counts["reserved_bytes.all.current"])
@@ -131,7 +144,7 @@ class Gauges:
         for index, (allocated, reserved) in device_use().items():
             name = f"device {index}"
             if name not in self._limits:
-                free, total = loaded_torch().accelerator.get_memory_info(index)
+                free, total = accelerator().mem_get_info(index)
                 self._limits[name] = reserved + free, total
             readings[name] = Reading(allocated, *self._limits[name])
         return readings

@@ -8,8 +8,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from pybridge._errors import SetupError
 
 MINIMUM_VERSION = (1, 10)
@@ -36,7 +34,11 @@ def package_folder() -> Path:
 def home() -> Path:
     """Where `pybridge setup` installs Julia and notes which one it chose."""
     chosen = os.environ.get("PYBRIDGE_HOME")
-    return Path(chosen).absolute() if chosen else platformdirs.user_data_path("pybridge-jl")
+    if chosen:
+        return Path(chosen).absolute()
+    import platformdirs  # here, since a machine that has never run set-up need not have it
+
+    return platformdirs.user_data_path("pybridge-jl")
 
 
 def record_file() -> Path:
@@ -47,7 +49,7 @@ def record_file() -> Path:
 def _recorded() -> str | None:
     try:
         path = os.fsdecode(record_file().read_bytes()).strip()
-    except OSError:
+    except (OSError, ImportError):
         return None
     return path if os.path.isfile(path) else None
 

@@ -1,30 +1,51 @@
 """A torch model as a function of one flat vector."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pybridge import _runtime
+from pybridge._calls import JuliaValue
 
 if TYPE_CHECKING:
     import torch
 
+    from pybridge._objective.batches import Batch, Batches
     from pybridge._objective.engine import Engine
 
+# These three import what they make when they are called, since that imports torch.
 
-def new_engine(model: Any, loss: Any, staged: bool | None, distributed: Any) -> "Engine":
-    from pybridge._objective.engine import Engine  # here, since it imports torch
 
-    return Engine(model, loss, staged, distributed)
+def new_batch(*args: Any, **keywords: Any) -> "Batch":
+    from pybridge._objective.batches import Batch
+
+    return Batch(args, keywords)
+
+
+def new_batches(batches: Iterable[Any], weights: Any, keywords: dict[str, Any]) -> "Batches":
+    from pybridge._objective.batches import Batches
+
+    return Batches(batches, weights, keywords)
+
+
+def new_engine(
+    model: Any, loss: Any, staged: bool | None, distributed: Any, dtype: Any
+) -> "Engine":
+    from pybridge._objective.engine import Engine
+
+    return Engine(model, loss, staged, distributed, dtype)
 
 
 class Objective:
     """A torch model as a function of one flat vector, for an optimiser in either language.
 
     Args:
-        model: Its trainable parameters, all of one dtype and on one device, move into the flat
-            vector. An earlier Objective over any of them is closed.
-        loss: ``loss(model, *batch)`` gives a scalar tensor.
+        model: Its trainable parameters, all on one device, move into the flat vector. An earlier
+            Objective over any of them is closed.
+        loss: ``loss(model, *batch, **keywords)`` gives a scalar tensor, or ``(tensor, metrics)``.
+        dtype: The type of `parameters` and `gradient`. If the model has others, the vectors are a
+            master copy, and the model keeps its own types. The default is the narrowest that
+            holds every parameter, which for mixed precision is float32.
         staged: Whether `parameters` and `gradient` are host mirrors, copied once each way at each
             call. The default is to stage a model on a device, unless Julia is running with a
             package that shares that device's memory.
@@ -40,12 +61,15 @@ class Objective:
     def __init__(
         self,
         model: "torch.nn.Module",
-        loss: "Callable[..., torch.Tensor]",
+        loss: Callable[..., Any],
         *,
+        dtype: "torch.dtype | None" = None,
         staged: bool | None = None,
         distributed: "bool | torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        self._adopt(new_engine(model, loss, staged, distributed), None)
+        if isinstance(loss, JuliaValue):
+            loss = _runtime.request("loss_for_python", loss)
+        self._adopt(new_engine(model, loss, staged, distributed, dtype), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
         # This object and its Julia twin both hold the engine, which holds neither. A cycle
@@ -62,34 +86,45 @@ class Objective:
             existing._adopt(engine, twin)
         return existing
 
-    def __call__(self, *batch: Any) -> float:
-        """Return the loss on `batch`, and fill `gradient`.
+    def __call__(self, /, *batch: Any, **keywords: Any) -> float:
+        """Return the loss on `batch`, and fill `gradient`. Keywords go to the loss.
 
         If memory runs out, the step is undone and tried once more after `reclaim`.
         """
-        return self._engine(*batch)
+        return self._engine(*batch, **keywords)
+
+    def evaluate(self, /, *batch: Any, **keywords: Any) -> float:
+        """Return the loss on `batch` in eval mode, with the newest weights and no graph.
+
+        It sets `metrics`, and leaves `gradient`, the buffers and each module's mode as they were.
+        """
+        return self._engine.evaluate(new_batch(*batch, **keywords))
 
     def accumulate(
-        self, batches: Iterable[Sequence[Any]], weights: Sequence[float] | None = None
+        self,
+        /,
+        batches: Iterable[Sequence[Any] | Mapping[str, Any]],
+        weights: Sequence[float] | None = None,
+        **keywords: Any,
     ) -> float:
         """Return the mean loss over `batches`, and fill `gradient` with the mean gradient.
 
-        Each batch is a tuple of the loss's arguments, and only one is in memory at a time.
-        `weights`, such as the batches' sizes, make the means weighted.
+        Each batch is a tuple of the loss's arguments or a dict of its keywords, and only one is in
+        memory at a time. `weights`, such as the batches' sizes, make the means weighted.
         """
-        return self._engine.accumulate(batches, weights)
+        return self._engine.differentiate(new_batches(batches, weights, keywords))
 
-    def hvp(self, vector: "torch.Tensor", *batch: Any) -> "torch.Tensor":
+    def hvp(self, /, vector: "torch.Tensor", *batch: Any, **keywords: Any) -> "torch.Tensor":
         """Return the product of the loss's Hessian on `batch` with the flat `vector`.
 
         It leaves `gradient`, running statistics and random generators as they were.
         """
-        return self._engine.hvp(vector, *batch)
+        return self._engine.hvp(vector, new_batch(*batch, **keywords))
 
     @property
     def parameters(self) -> "torch.Tensor":
         """The trainable weights, flat. Writing to it, or assigning to it, changes the model."""
-        return self._engine.parameters
+        return self._engine.before_use().parameters.flat
 
     @parameters.setter
     def parameters(self, values: "torch.Tensor") -> None:
@@ -98,11 +133,30 @@ class Objective:
     @property
     def gradient(self) -> "torch.Tensor":
         """The gradient of the last call, laid out as `parameters`."""
-        return self._engine.gradient
+        return self._engine.bound.gradient.flat
 
     @gradient.setter
     def gradient(self, values: "torch.Tensor") -> None:
         _assign(self.gradient, values)
+
+    @property
+    def named_parameters(self) -> "dict[str, torch.Tensor]":
+        """Each parameter's part of `parameters`, in its own shape, by torch's name."""
+        return self._engine.before_use().parameters.named
+
+    @property
+    def named_gradients(self) -> "dict[str, torch.Tensor]":
+        """Each parameter's part of `gradient`, in its own shape, by torch's name."""
+        return self._engine.bound.gradient.named
+
+    @property
+    def metrics(self) -> Any:
+        """What the loss returned beside its value in the last call, or None.
+
+        Its tensors are detached and on the host, and those of rank 0 are numbers. After
+        `accumulate`, each number is the mean over the batches.
+        """
+        return self._engine.metrics
 
     @property
     def layout(self) -> dict[str, range]:
@@ -112,7 +166,7 @@ class Objective:
     def sync(self) -> None:
         """Bring the model up to date with `parameters` now, as the next call would.
 
-        A staged model needs this before it is evaluated or saved between steps.
+        If they are staged or a master copy, do this before you save the model or call it yourself.
         """
         self._engine.sync()
 

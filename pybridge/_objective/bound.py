@@ -1,27 +1,36 @@
-"""A model bound to its flat buffers, and what can be computed from it on one rank."""
+"""A model bound to its flat vectors, and one pass over one batch."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from pybridge import _runtime
-from pybridge._objective.checks import check_loss, trainable_parameters
-from pybridge._objective.flat import FlatWeights, Place
-from pybridge._objective.mirror import HostMirror
-
-Batch = tuple[Any, ...]
+from pybridge._objective import metrics
+from pybridge._objective.batches import Batch
+from pybridge._objective.checks import check_loss, trainable_parameters, warn_if_shared
+from pybridge._objective.guard import Guard
+from pybridge._objective.storage import choose_storage
+from pybridge._objective.vectors import Vector
 
 # Where `Tensor.backward` ends up, after checks that cost a tenth of a tiny model's step.
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+Differentiate = Callable[[torch.Tensor], None]
 
 
 class Bound:
     """All that an open engine holds, so that closing drops it in one go."""
 
     def __init__(
-        self, model: nn.Module, loss: Callable[..., Any], staged: bool | None, spare: int
+        self,
+        model: nn.Module,
+        loss: Callable[..., Any],
+        staged: bool | None,
+        dtype: torch.dtype | None,
+        spare: int,
     ) -> None:
         if not callable(loss):
             raise TypeError(
@@ -29,21 +38,19 @@ class Bound:
             )
         self.model = model
         self.loss = loss
-        self.flat = FlatWeights(trainable_parameters(model), spare)
-        if staged is None:
-            staged = not _runtime.shares_memory_of(self.flat.data.device)
-        self.mirror = HostMirror(self.flat) if staged else None
-        self.shared = self.mirror or self.flat  # the buffers that the optimiser sees
-        self._places = [
-            Place(buffer, range(len(buffer)), buffer)
-            for buffer in (self.shared.data, self.shared.gradient)
-        ]
-        self.parameters, self.gradient = (place.view for place in self._places)
+        trainable = trainable_parameters(model)
+        warn_if_shared(trainable)
+        self.storage = choose_storage(trainable, staged, dtype, spare)
+        self.flat = self.storage.flat
+        self.parameters = Vector(self.storage.data, self.flat.slots)
+        self.gradient = Vector(self.storage.gradient, self.flat.slots)
+        self.guard = Guard(self.flat.bytes)
+        self._is_aliased = self.storage.data is self.flat.runs[0].data
         self._identities = _identities(self.modules())
-        self._seed = self.flat.data.new_tensor(1)
+        self._seed = self.flat.runs[0].data.new_tensor(1)
 
     def modules(self) -> list[nn.Module]:
-        """What `model.modules()` gives, in a fraction of its time and in no set order."""
+        """What `model.modules()` gives, in a fraction of its time, with parents first."""
         found = [self.model]
         seen = {id(self.model)}
         for module in found:
@@ -53,72 +60,102 @@ class Bound:
                     found.append(child)
         return found
 
-    def sync(self, modules: list[nn.Module]) -> None:
+    def attributes(self) -> Iterator[torch.Tensor]:
+        """The tensors that the modules keep outside their parameters and buffers."""
+        for module in self.modules():
+            for value in vars(module).values():
+                items = value.values() if isinstance(value, dict) else value
+                for item in items if isinstance(value, (tuple, list, dict)) else (value,):
+                    if type(item) is torch.Tensor:
+                        yield item
+
+    def follow(self, modules: list[nn.Module]) -> bool:
+        """Accept new Parameter objects, and say whether there may be any."""
         identities = _identities(modules)
-        if identities != self._identities:
+        if identities == self._identities:
+            return False
+        with torch.inference_mode(False):
             self.flat.follow(trainable_parameters(self.model))
-            self._identities = identities
-        for place, tensor in zip(self._places, (self.parameters, self.gradient), strict=True):
-            if not place.holds(tensor):  # as after `obj.parameters.share_memory_()`
-                tensor.data = place.fill(tensor.detach().clone())
-        self.take_in_changes()
-        if self.mirror:
-            self.mirror.push_weights()
+        self._identities = identities
+        return True
+
+    def take_in(self, *, take_back: bool = True) -> bool:
+        self.parameters.repair()
+        self.gradient.repair()
+        return self.storage.take_in(self.flat.moved() if take_back else [])
+
+    def run(self, batch: Batch, differentiate: Differentiate | None) -> tuple[float, Any]:
+        """The loss and its metrics. With nothing to `differentiate` them, there is no graph."""
+        self.storage.push_weights()
         # An enclosing autocast would go on using its casts of the old weights.
         torch.clear_autocast_cache()
+        parameters = self.flat.parameters
+        grads = [parameter.grad for parameter in parameters]
+        version = self.parameters.flat._version
+        try:
+            for parameter in parameters:
+                parameter.grad = None  # as after `zero_grad()`, should the loss call backward
+            with self.guard, torch.set_grad_enabled(differentiate is not None):
+                loss, extras = metrics.split(self.loss(self.model, *batch.args, **batch.keywords))
+                check_loss(loss, needs_graph=differentiate is not None)
+                if differentiate is not None:
+                    # A device's backward thread could not enter Julia.
+                    with torch.autograd.set_multithreading_enabled(False):
+                        differentiate(loss)
+                    self._check_unwritten(version)
+            if differentiate == self.backward:
+                grads = []
+            return float(loss.item()), extras
+        finally:
+            for parameter, grad in zip(parameters, grads, strict=False):
+                if grad is None or grad.dtype == parameter.dtype:
+                    parameter.grad = grad
+            torch.clear_autocast_cache()
 
-    def take_in_changes(self) -> None:
-        moved = self.flat.repair_data()
-        if self.mirror:
-            self.mirror.pull_weights(moved)
-
-    def publish_gradient(self) -> None:
-        if self.mirror:
-            self.mirror.pull_gradient()
-
-    def forward(self, batch: Batch) -> torch.Tensor:
-        return check_loss(self.loss(self.model, *batch))
+    def _check_unwritten(self, version: int) -> None:
+        if self._is_aliased and self.parameters.flat._version != version:
+            raise RuntimeError(
+                "an Objective's parameters were written between its forward and backward passes, "
+                "so the gradient would be wrong. Update them after the call returns, and in the "
+                "loss use the model's own parameters."
+            )
 
     def backward(self, loss: torch.Tensor) -> None:
-        self.flat.clear_gradient()
+        flat = self.flat
+        reached = flat.attach_gradients()
+        versions = [slot.grad._version for slot in flat.slots]
         if _run_backward is None or loss.ndim or torch.overrides.has_torch_function_unary(loss):
             loss.backward()
         else:
-            if (
-                self._seed.dtype != loss.dtype
-                or self._seed.device != loss.device
-                or self._seed._version
-            ):
-                self._seed = torch.ones_like(loss)  # again, if a hook has written to it
+            seed = self._seed
+            if seed.dtype != loss.dtype or seed.device != loss.device or seed._version:
+                seed = self._seed = torch.ones_like(loss)  # again, if a hook has written to it
             _run_backward(
-                (loss,),
-                (self._seed,),
-                False,
-                False,
-                (),
-                allow_unreachable=True,
-                accumulate_grad=True,
+                (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
             )
-        self.flat.collect_gradient()
+        reached |= flat.collect_gradients()
+        if not reached and versions == [slot.grad._version for slot in flat.slots]:
+            warnings.warn(
+                "the loss reached none of the model's trainable parameters, so the gradient is "
+                "zero. Compute it from the model that the loss function is given, not from "
+                "another or from a copy.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.storage.gather_gradient()
 
-    def multiply_hessian(self, loss: torch.Tensor, vector: torch.Tensor, out: torch.Tensor) -> None:
-        slots = list(self.flat.slots.values())
-        parameters = [slot.parameter for slot in slots]
-        gradients = torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True)
-        out.zero_()
-        # A gradient with no graph is constant, so its rows of the Hessian are zero.
-        varying = [
-            (gradient.to_dense(), slot.data.within(vector))
-            for slot, gradient in zip(slots, gradients, strict=True)
-            if gradient is not None and gradient.requires_grad
-        ]
-        if not varying:
-            return
-        outputs, directions = zip(*varying, strict=True)
-        products = torch.autograd.grad(outputs, parameters, directions, allow_unused=True)
-        for slot, product in zip(slots, products, strict=True):
-            if product is not None:
-                slot.data.within(out).copy_(product.to_dense())
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        try:
+            self.model.eval()
+            yield
+        finally:
+            for module, mode in modes:
+                if module.training != mode:
+                    module.train(mode)  # which a module may have overridden to do more
+            for module, mode in modes:
+                module.training = mode
 
 
 def _identities(modules: list[nn.Module]) -> list[int]:

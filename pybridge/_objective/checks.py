@@ -1,9 +1,24 @@
 """What an Objective refuses, found before anything is changed."""
 
+import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
+
+from pybridge._moving import check_memory, is_dense, reach
+
+_REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+
+
+class ModelChanged(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            "the model's trainable parameters changed after this Objective was made: "
+            f"{self.args[0]}. Undo that, or make a new Objective."
+        )
 
 
 def trainable_parameters(model: Any) -> dict[str, nn.Parameter]:
@@ -27,53 +42,82 @@ def trainable_parameters(model: Any) -> dict[str, nn.Parameter]:
         )
     for name, parameter in trainable.items():
         _check_dense(name, parameter)
-    _check_uniform(trainable, "dtype", "Convert the model, as with model.float()")
-    _check_uniform(trainable, "device", "Move the model, as with model.to(device)")
-    _check_separate(model, tensors, trainable)
+    devices = {parameter.device: name for name, parameter in trainable.items()}
+    if len(devices) > 1:
+        raise ValueError(
+            f"one flat vector cannot hold mixed devices: {_examples(devices)}. Move the model, as "
+            "with model.to(device), or freeze the odd ones."
+        )
+    _check_separate(tensors, trainable)
     return trainable
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return ordinary and tensor.layout is torch.strided and not tensor.is_nested
+def _examples(names: dict[Any, str]) -> str:
+    return ", ".join(f"{name!r} has {value}" for value, name in names.items())
 
 
 def _check_dense(name: str, parameter: nn.Parameter) -> None:
     if parameter.is_meta:
         raise ValueError(f"{name!r} is on the meta device and has no data. Load its weights first.")
-    if not _is_dense(parameter):
+    if not is_dense(parameter):
         raise ValueError(
             f"{name!r} is not an ordinary dense tensor (it is a {type(parameter).__name__} with "
             f"layout {parameter.layout}). Make it dense, or freeze it."
         )
+    check_memory(parameter, repr(name))
 
 
-def _check_uniform(trainable: dict[str, nn.Parameter], trait: str, cure: str) -> None:
-    examples = {getattr(parameter, trait): name for name, parameter in trainable.items()}
-    if len(examples) > 1:
-        found = ", ".join(f"{name!r} has {value}" for value, name in examples.items())
+def _check_separate(tensors: dict[str, torch.Tensor], trainable: dict[str, nn.Parameter]) -> None:
+    extents = sorted(
+        (str(tensor.device), tensor.data_ptr(), reach(tensor), name)
+        for name, tensor in tensors.items()
+        if is_dense(tensor) and not tensor.is_meta and tensor.numel()
+    )
+    # The furthest end so far, of the trainable ones and of the rest.
+    ends = {True: (("", 0), ""), False: (("", 0), "")}
+    for device, start, nbytes, name in extents:
+        for is_trainable, (end, other) in ends.items():
+            if (device, start) < end and (is_trainable or name in trainable):
+                raise ValueError(
+                    f"{other!r} and {name!r} are distinct tensors on one storage, and flattening "
+                    "would untie them. Use one Parameter object for both, or clone one."
+                )
+        ends[name in trainable] = max(ends[name in trainable], ((device, start + nbytes), name))
+
+
+def vector_dtype(trainable: dict[str, nn.Parameter], wanted: Any) -> torch.dtype:
+    """The type of the flat vectors, which must hold every parameter exactly."""
+    dtypes = {parameter.dtype: name for name, parameter in trainable.items()}
+    if wanted is None and len(dtypes) == 1:
+        return next(iter(dtypes))
+    kind = next((kind for kind in (_REAL, _COMPLEX) if dtypes.keys() <= set(kind)), None)
+    if kind is None:
         raise ValueError(
-            f"one flat vector cannot hold mixed {trait}s: {found}. {cure}, or freeze the odd ones."
+            f"one flat vector cannot hold these mixed dtypes: {_examples(dtypes)}. They must be "
+            "all real or all complex, of 16 bits or more. Convert or freeze the odd ones."
         )
+    least = functools.reduce(torch.promote_types, dtypes)
+    if wanted is None:
+        return least
+    if not isinstance(wanted, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, such as torch.float32, not {wanted!r}.")
+    if wanted not in kind or torch.promote_types(wanted, least) != wanted:
+        raise ValueError(
+            f"a vector of {wanted} cannot hold the model's weights: {_examples(dtypes)}. "
+            f"Choose {least}, or convert the model."
+        )
+    return wanted
 
 
-def _check_separate(
-    model: nn.Module, tensors: dict[str, torch.Tensor], trainable: dict[str, nn.Parameter]
-) -> None:
-    # cuDNN packs a recurrent layer's weights side by side in one buffer, which ties nothing.
-    packed = {id(p) for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()}
-    first_on: dict[int, str] = {}
-    for name, tensor in tensors.items():
-        if not _is_dense(tensor) or tensor.is_meta or tensor.numel() == 0:
-            continue
-        if id(tensor) in packed and not tensor.is_cpu:
-            continue
-        other = first_on.setdefault(tensor.untyped_storage().data_ptr(), name)
-        if other != name and (name in trainable or other in trainable):
-            raise ValueError(
-                f"{other!r} and {name!r} are distinct tensors on one storage, and flattening "
-                "would untie them. Use one Parameter object for both, or clone one."
-            )
+def warn_if_shared(parameters: dict[str, nn.Parameter]) -> None:
+    name = next((name for name, p in parameters.items() if p.is_cpu and p.is_shared()), None)
+    if name is not None:
+        warnings.warn(
+            f"{name!r} is in shared memory, and an Objective moves it out: other processes will "
+            "not see it train. Train a shared model with JuliaOptimizer, or use torchrun.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def check_flat(values: Any, like: torch.Tensor, what: str) -> torch.Tensor:
@@ -84,11 +128,12 @@ def check_flat(values: Any, like: torch.Tensor, what: str) -> torch.Tensor:
     return values.detach()
 
 
-def check_loss(value: Any) -> torch.Tensor:
+def check_loss(value: Any, *, needs_graph: bool) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(
             f"the loss function returned a {type(value).__name__}, not a scalar tensor. "
-            "Return the tensor itself, with no .item() or float()."
+            "Return the tensor itself, with no .item() or float(), or the pair (loss, metrics). "
+            "Of a transformer's output, return its .loss."
         )
     if value.numel() != 1:
         raise ValueError(
@@ -97,7 +142,7 @@ def check_loss(value: Any) -> torch.Tensor:
         )
     if value.is_complex():
         raise ValueError("the loss must be real, but is complex. Take its .real or its .abs().")
-    if not value.requires_grad:
+    if needs_graph and not value.requires_grad:
         raise ValueError(
             "the loss does not depend on the model's parameters. Compute it from the model in "
             "torch, with no detach(), no_grad() or inference_mode()."

@@ -1,50 +1,54 @@
-"""The steps of an Objective. Python's and Julia's `Objective` are both fronts for this."""
+"""The steps of an Objective. Python's and Julia's `Objective` are both fronts for this.
 
-import ctypes
-import itertools
-import math
+A call goes one way: through the reducer, over its batches, through the retry, to `Bound.run`.
+"""
+
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from pybridge._governor.out_of_memory import is_out_of_memory, retry_on_oom
-from pybridge._objective.bound import Batch, Bound
-from pybridge._objective.checkpoint import BufferCheckpoint, RandomCheckpoint
-from pybridge._objective.checks import check_flat
-from pybridge._objective.flat import whole
-from pybridge._objective.ranks import Ranks, join_ranks
+from pybridge._objective import hessian, metrics
+from pybridge._objective.batches import Batch, Batches, written_batch
+from pybridge._objective.bound import Bound, Differentiate
+from pybridge._objective.buffers import BufferCheckpoint, History
+from pybridge._objective.checkpoint import RandomCheckpoint
+from pybridge._objective.checks import ModelChanged, check_flat
+from pybridge._objective.ranks import join_ranks
+from pybridge._objective.vectors import SUPERSEDED
 
-_open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+Data = Batch | Batches
+
+# By the id of a parameter, which can lie in only one flat vector.
+_owners: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 
 
 class Engine:
     def __init__(
-        self, model: nn.Module, loss: Callable[..., Any], staged: bool | None, distributed: Any
+        self,
+        model: nn.Module,
+        loss: Callable[..., Any],
+        staged: bool | None,
+        distributed: Any,
+        dtype: torch.dtype | None,
     ) -> None:
-        self._ranks: Ranks | None = join_ranks(distributed)
+        self._reducer = reducer = join_ranks(distributed)
+        self._claimed: set[int] = set()
         with torch.inference_mode(False):
-            if self._ranks:
-                spare = self._ranks.spare
-                bound = self._ranks.agree_on(lambda: Bound(model, loss, staged, spare))
-            else:
-                bound = Bound(model, loss, staged, 0)
-            close_engines_over(  # a parameter can lie in only one flat vector
-                [slot.parameter for slot in bound.flat.slots.values()],
-                "this Objective was closed when a second Objective took over its model's "
-                "parameters. Use the newer one; one loss function can serve several purposes.",
-            )
-            bound.flat.bind()
-            if self._ranks:
-                self._ranks.share_weights(bound)
-            bound.take_in_changes()
+            bound = reducer.agree_on(lambda: Bound(model, loss, staged, dtype, reducer.spare))
+            self._claim(bound)
+            bound.flat.bind(bound.attributes())
+            reducer.share_weights(bound)
+            bound.take_in()
         self._state: Bound | str = bound  # or why it is closed
-        self.layout = {name: slot.span for name, slot in bound.flat.slots.items()}
+        self._history = History()
+        self.layout = {slot.name: slot.span for slot in bound.flat.slots}
+        self.metrics: Any = None
         self.front: Any = None  # a weak reference to Python's Objective
-        self._frozen, self._lease = ctypes.c_bool(), None
-        _open_engines.add(self)
 
     @property
     def bound(self) -> Bound:
@@ -52,169 +56,204 @@ class Engine:
             raise RuntimeError(self._state)
         return self._state
 
-    @property
-    def parameters(self) -> torch.Tensor:
-        return self.bound.parameters
+    def _claim(self, bound: Bound) -> None:
+        self._disclaim()
+        close_engines_over(bound.flat.parameters, SUPERSEDED)
+        self._claimed = set(map(id, bound.flat.parameters))
+        _owners.update(dict.fromkeys(self._claimed, self))
 
-    @property
-    def gradient(self) -> torch.Tensor:
-        return self.bound.gradient
+    def _disclaim(self) -> None:
+        while self._claimed:
+            del _owners[self._claimed.pop()]
 
-    def new_aliases(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The parameters and the gradient, as tensors that no user's code can move."""
-        shared = self.bound.shared
-        return whole(shared.data), whole(shared.gradient)
-
-    def __call__(self, *batch: Any) -> float:
+    def _take_in(self, modules: list[nn.Module], *, take_back: bool = True) -> bool:
         bound = self.bound
-        loss = self._averaged(lambda: self._pass(batch, bound.backward), bound.flat.message)
-        bound.publish_gradient()
-        return loss
+        if bound.follow(modules):
+            self._claim(bound)
+        return bound.take_in(take_back=take_back)
 
-    def loss_only(self, batch: Batch) -> float:
-        # Still with a graph: without one, torch may choose kernels that round differently.
-        return self._averaged(lambda: self._pass(batch, lambda _loss: None), self._message(0))
-
-    def hvp(self, vector: Any, *batch: Any) -> torch.Tensor:
+    def before_use(self) -> Bound:
+        """Take in what torch has done since the last call, before the optimiser takes a step."""
         bound = self.bound
-        data = bound.flat.data
-        message = self._message(len(data))
-        product = message[: len(data)]
-
-        def multiply() -> float:
-            direction = check_flat(vector, data, "the vector").to(data)
-            return self._pass(batch, lambda loss: bound.multiply_hessian(loss, direction, product))
-
-        buffers, generators = BufferCheckpoint(bound.modules()), RandomCheckpoint(data.device)
-        try:
-            self._averaged(multiply, message)
-        finally:
-            buffers.restore()
-            generators.restore()
-        return product.to(bound.shared.data.device)
-
-    def accumulate(self, batches: Iterable[Any], weights: Sequence[float] | None) -> float:
-        bound = self.bound
-        buffers = BufferCheckpoint(bound.modules())
-        try:
-            loss = self._averaged(lambda: self._mean_over(batches, weights), bound.flat.message)
-        except BaseException:
-            buffers.restore()
-            raise
-        bound.publish_gradient()
-        return loss
-
-    def accumulate_from(self, next_batch: Callable[[], Any], weights: Any) -> float:
-        return self.accumulate(iter(next_batch, None), weights)
-
-    def _mean_over(self, batches: Iterable[Any], weights: Sequence[float] | None) -> float:
-        bound = self.bound
-        given = None if weights is None else [float(weight) for weight in weights]
-        if given is not None and not (all(0 <= w < math.inf for w in given) and any(given)):
-            raise ValueError("the weights must be finite, none negative, and not all zero.")
-        shares = itertools.repeat(1.0) if given is None else iter(given)
-        mismatch = "there must be as many weights as batches. Give one for each, or none."
-        # Apart from the gradient, so that a micro-batch that runs out of memory can be redone.
-        gradient = bound.flat.gradient
-        mean = torch.zeros_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
-        loss = total = 0.0
-        for batch in batches:
-            if not isinstance(batch, (tuple, list)):
-                raise TypeError(
-                    "each batch must be a tuple of the loss's arguments, not a "
-                    f"{type(batch).__name__}. For one argument, write (x,)."
-                )
-            share = next(shares, None)
-            if share is None:
-                raise ValueError(mismatch)
-            loss += share * self._pass(tuple(batch), bound.backward)
-            mean.add_(gradient, alpha=share)
-            total += share
-            del batch  # before the next is made
-        if given is not None and next(shares, None) is not None:
-            raise ValueError(mismatch)
-        if not total:
-            raise ValueError("there are no batches to accumulate. Is the iterator used up?")
-        gradient.copy_(mean.div_(total))
-        return loss / total
-
-    def _message(self, length: int) -> torch.Tensor:
-        return self.bound.flat.data.new_zeros(length + (self._ranks.spare if self._ranks else 0))
-
-    def _averaged(self, compute: Callable[[], float], message: torch.Tensor) -> float:
-        """The mean over all ranks of `compute()`, which fills `message`, and of `message`."""
-        if self._ranks is None:
-            return compute()
-        buffers = BufferCheckpoint(self.bound.modules())
-        try:
-            return self._ranks.average(compute, message)
-        except BaseException:
-            buffers.restore()
-            raise
-
-    def _pass(self, batch: Batch, differentiate: Callable[[torch.Tensor], None]) -> float:
-        return retry_on_oom(lambda: self._attempt(batch, differentiate))
-
-    def _attempt(self, batch: Batch, differentiate: Callable[[torch.Tensor], None]) -> float:
-        """One try, which leaves the model as it was if it fails."""
-        bound = self.bound
-        modules = bound.modules()
-        bound.sync(modules)
-        buffers, generators = BufferCheckpoint(modules), RandomCheckpoint(bound.flat.data.device)
-        try:
-            self._frozen.value = True
-            with torch.enable_grad():
-                loss = bound.forward(batch)
-                # A device's backward thread could not enter Julia.
-                with torch.autograd.set_multithreading_enabled(False):
-                    differentiate(loss)
-            return float(loss.item())
-        except BaseException as error:
-            buffers.restore()
-            if is_out_of_memory(error):  # any other error might only recur with the same draws
-                generators.restore()
-            raise
-        finally:
-            self._frozen.value = False
-            # Now, not at the next call: by then the optimiser has stepped, and taking in what
-            # the forward pass did to a weight would undo that step.
-            bound.take_in_changes()
-            torch.clear_autocast_cache()
-
-    def guard_with(self, lease: Any, flag_address: int) -> None:
-        """Set the `frozen` flag of Julia's `lease` on the parameters during each pass.
-
-        Autograd would not see a write by Julia between the forward and the backward pass.
-        """
-        self._frozen, self._lease = ctypes.c_bool.from_address(flag_address), lease
+        guard = bound.guard
+        if guard.watched.value and not guard.frozen.value:
+            guard.watched.value = False
+            # A model that no longer fits may be put back, and if not the next call says so.
+            with contextlib.suppress(ModelChanged, ValueError):
+                guard.watched.value = self._take_in(bound.modules())
+        return bound
 
     def sync(self) -> None:
         bound = self.bound
-        bound.sync(bound.modules())
+        self._take_in(bound.modules())
+        bound.storage.push_weights()
+        torch.clear_autocast_cache()
+        bound.guard.watched.value = True
+
+    def __call__(self, /, *batch: Any, **keywords: Any) -> float:
+        return self.differentiate(Batch(batch, keywords))
+
+    def differentiate(self, data: Data) -> float:
+        bound = self.bound
+        loss, self.metrics = self._call(data, bound.backward, bound.storage.message)
+        bound.storage.publish_gradient()
+        return loss
+
+    def loss_only(self, data: Data) -> float:
+        # Still with a graph: without one, torch may choose kernels that round differently.
+        loss, self.metrics = self._call(data, lambda _loss: None, self._message(0))
+        return loss
+
+    def evaluate(self, data: Data) -> float:
+        with self.bound.in_eval_mode():
+            loss, self.metrics = self._call(data, None, self._message(0), undo=True)
+        return loss
+
+    def hvp(self, vector: Any, data: Data) -> torch.Tensor:
+        bound = self.bound
+        like = bound.storage.data
+        message = self._message(len(like))
+        product = message[: len(like)]
+
+        def multiply(loss: torch.Tensor) -> None:
+            direction = check_flat(vector, like, "the vector").contiguous()
+            hessian.multiply(loss, bound.flat.slots, direction, product)
+
+        generators = RandomCheckpoint(bound.flat.device)
+        try:
+            with hessian.twice_differentiable():
+                self._call(data, multiply, message, undo=True)
+        finally:
+            generators.restore()
+        return product.to(like.device)
+
+    def _message(self, length: int) -> torch.Tensor:
+        return self.bound.storage.message.new_zeros(length + self._reducer.spare)
+
+    def save_buffers(self, modules: list[nn.Module]) -> BufferCheckpoint:
+        return BufferCheckpoint(modules, self._history)
+
+    def _call(
+        self,
+        data: Data,
+        differentiate: Differentiate | None,
+        message: torch.Tensor,
+        *,
+        undo: bool = False,
+    ) -> tuple[float, Any]:
+        """The mean loss over ranks, and this rank's metrics. `differentiate` fills `message`."""
+        bound = self.bound
+        modules = bound.modules()
+        buffers = self.save_buffers(modules)
+        extras = None
+
+        def compute() -> float:
+            nonlocal extras
+            if isinstance(data, Batch):
+                loss, extras = self._pass(data, differentiate, modules, buffers)
+            else:
+                result = message[: len(message) - self._reducer.spare]
+                loss, extras = self._mean_over(data, differentiate, result)
+            return loss
+
+        try:
+            loss = self._reducer.average(compute, message)
+        except BaseException:
+            undo = True
+            raise
+        finally:
+            buffers.restore() if undo else buffers.learn()
+            bound.storage.end_call()
+            bound.guard.watched.value = True
+        return loss, extras
+
+    def _mean_over(
+        self, batches: Batches, differentiate: Differentiate | None, result: torch.Tensor
+    ) -> tuple[float, Any]:
+        # Apart from `result`, so that a batch that runs out of memory can be redone.
+        mean = extras = None
+        loss = total = 0.0
+        for batch, share in batches.each():
+            modules = self.bound.modules()
+            value, new = self._pass(batch, differentiate, modules, self.save_buffers(modules))
+            del batch  # before the next is made
+            if mean is None:
+                mean = torch.zeros_like(
+                    result, dtype=torch.promote_types(result.dtype, torch.float)
+                )
+            mean.add_(result, alpha=share)
+            loss += share * value
+            total += share
+            extras = metrics.blend(extras, new, share / total)
+        assert mean is not None
+        result.copy_(mean.div_(total))
+        return loss / total, extras
+
+    def _pass(
+        self,
+        batch: Batch,
+        differentiate: Differentiate | None,
+        modules: list[nn.Module],
+        buffers: BufferCheckpoint,
+    ) -> tuple[float, Any]:
+        bound = self.bound
+        tensors = batch.tensors()
+        versions = [tensor._version for tensor in tensors]
+        # With no gradient to compute, weights that were swapped in can stay where they are.
+        take_back = differentiate is not None
+
+        def written() -> list[torch.Tensor]:
+            return [t for t, old in zip(tensors, versions, strict=True) if t._version != old]
+
+        def attempt() -> tuple[float, Any]:
+            self._take_in(modules, take_back=take_back)
+            generators = RandomCheckpoint(bound.flat.device)
+            if differentiate == bound.backward:
+                bound.storage.discard_gradient()
+            try:
+                return bound.run(batch, differentiate)
+            except Exception as error:
+                if is_out_of_memory(error):  # any other might only recur with the same draws
+                    if written():
+                        raise written_batch("a step that found no room cannot be redone") from error
+                    buffers.restore()
+                    generators.restore()
+                raise
+            finally:
+                # Now, not at the next call: by then the optimiser has stepped, and taking in what
+                # the forward pass did to a weight would undo that step.
+                bound.storage.take_in(bound.flat.moved() if take_back else [], after_pass=True)
+
+        result = retry_on_oom(attempt)
+        if batch.watch and written():
+            batch.watch(batch.position, written())
+        return result
 
     def close(self, reason: str = "this Objective is closed. Make a new one.") -> None:
         bound = self._state
         if isinstance(bound, str):
             return
         with torch.inference_mode(False):
-            if bound.mirror:
-                bound.mirror.pull_weights()
-                bound.mirror.push_weights()
-            bound.flat.unbind()
+            bound.storage.take_in([], after_pass=True)
+            bound.storage.push_weights()
+            bound.flat.unbind(bound.attributes())
+        bound.guard.watched.value = False
+        bound.guard.retired.value = True
+        if reason is SUPERSEDED:
+            bound.parameters.retire()
         self._state = reason
-        _open_engines.discard(self)
+        self._disclaim()
 
     def describe(self) -> str:
         if isinstance(self._state, str):
             return "closed"
-        data = self._state.flat.data
-        staged = ", staged" if self._state.mirror else ""
-        ranks = f", over {self._ranks.size} ranks" if self._ranks else ""
-        return f"{len(data)} parameters of {data.dtype} on {data.device}{staged}{ranks}"
+        storage = self._state.storage
+        what = f"{len(storage.data)} parameters of {storage.data.dtype} on {storage.flat.device}"
+        ranks = f", over {self._reducer.size} ranks" if self._reducer.size > 1 else ""
+        return f"{what}{storage.remark}{ranks}"
 
 
 def close_engines_over(tensors: Iterable[torch.Tensor], reason: str) -> None:
-    wanted = set(map(id, tensors))
-    for engine in list(_open_engines):
-        if any(id(slot.parameter) in wanted for slot in engine.bound.flat.slots.values()):
+    for tensor in tensors:
+        if (engine := _owners.get(id(tensor))) is not None:
             engine.close(reason)

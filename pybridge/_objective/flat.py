@@ -1,162 +1,152 @@
 """Making a model's parameters and gradients aliases of two flat buffers, and keeping them so."""
 
+import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from pybridge._moving import check_memory, evict, followers_of, move
+from pybridge._objective.checks import ModelChanged, warn_if_shared
+from pybridge._objective.places import Slot
+from pybridge._pages import Zeros
 
-def alias(
-    flat: torch.Tensor, span: range, shape: Iterable[int], strides: Iterable[int]
-) -> torch.Tensor:
-    """A tensor on part of `flat`, through a storage of its own.
-
-    A plain view would make `torch.save` of one layer write the whole buffer, and would let
-    `share_memory_()` on one tensor move the buffer from under Julia.
-    """
-    size = flat.element_size()
-    storage = flat.untyped_storage()[span.start * size : span.stop * size]
-    return flat.new_empty(0).set_(storage, 0, tuple(shape), tuple(strides))
+_RUN_ALIGNMENT = 64
 
 
-def whole(flat: torch.Tensor) -> torch.Tensor:
-    return alias(flat, range(len(flat)), flat.shape, (1,))
+class Run(NamedTuple):
+    """Consecutive parameters of one dtype, and their range in the optimiser's vectors."""
 
-
-class Place:
-    """Where in a flat buffer one tensor belongs."""
-
-    def __init__(self, flat: torch.Tensor, span: range, like: torch.Tensor) -> None:
-        self._flat = flat
-        self._span = span
-        self._shape = like.shape
-        # Dense strides in the same order, so that channels-last stays channels-last.
-        self._strides = torch.empty_like(like, device="meta").stride()
-        self._renew()
-
-    def within(self, other: torch.Tensor) -> torch.Tensor:
-        """The same place in another flat vector."""
-        return other[self._span.start : self._span.stop].as_strided(self._shape, self._strides)
-
-    def _renew(self) -> None:
-        self.view = alias(self._flat, self._span, self._shape, self._strides)
-        self._address = self.view.data_ptr()
-
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.data_ptr() == self._address and tensor.is_set_to(self.view)
-
-    def fill(self, values: torch.Tensor | None) -> torch.Tensor:
-        """Write `values` here, if given, and return a tensor that is here."""
-        self._renew()  # the old view may have been moved along with its user
-        return self.view if values is None else self.view.copy_(values)
-
-
-class Slot:
-    """One parameter, with its places."""
-
-    def __init__(
-        self, parameter: nn.Parameter, span: range, data: torch.Tensor, gradient: torch.Tensor
-    ) -> None:
-        self.parameter = parameter
-        self.span = span
-        self.data = Place(data, span, parameter)
-        self.gradient = Place(gradient, span, parameter)
-
-    def has_own_gradient(self) -> bool:
-        grad = self.parameter.grad
-        return grad is self.gradient.view and self.gradient.holds(grad)
+    span: slice
+    data: torch.Tensor
+    gradient: torch.Tensor
 
 
 class FlatWeights:
-    """The two buffers, on the model's device. Their own storages are never handed out."""
+    """The two buffers, on the model's device and in its dtypes. Their storages stay in here."""
 
     def __init__(self, trainable: dict[str, nn.Parameter], spare: int) -> None:
         """Allocate, and leave the model alone until `bind`.
 
-        `message` is the gradient and then `spare` elements, so that one collective sends both.
+        `message` is the last run's gradient and then `spare` elements, which one collective sends.
         """
-        first = next(iter(trainable.values()))
-        total = sum(parameter.numel() for parameter in trainable.values())
-        self.data = torch.empty(total, dtype=first.dtype, device=first.device)
-        self.message = self.data.new_zeros(total + spare)
-        self.gradient = self.message[:total]
-        self.slots: dict[str, Slot] = {}
-        start = 0
-        for name, parameter in trainable.items():
-            span = range(start, start + parameter.numel())
-            self.slots[name] = Slot(parameter, span, self.data, self.gradient)
-            start = span.stop
+        self.device = next(iter(trainable.values())).device
+        groups = [
+            (dtype, dict(group))
+            for dtype, group in itertools.groupby(trainable.items(), lambda item: item[1].dtype)
+        ]
+        extents, nbytes = [], 0
+        for _, group in groups:
+            start = nbytes + -nbytes % _RUN_ALIGNMENT
+            nbytes = start + sum(parameter.nbytes for parameter in group.values())
+            extents.append(slice(start, nbytes))
+        self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        last = groups[-1][0]
+        self.gradients = Zeros(nbytes + spare * last.itemsize, torch.uint8, self.device)
+        self.message = self.gradients.tensor[extents[-1].start :].view(last)
+        self.runs: list[Run] = []
+        self.slots: list[Slot] = []
+        self.length = 0
+        for (dtype, group), extent in zip(groups, extents, strict=True):
+            data, gradient = (b[extent].view(dtype) for b in (self.bytes, self.gradients.tensor))
+            first = self.length
+            for name, parameter in group.items():
+                span = range(self.length, self.length + parameter.numel())
+                part = slice(span.start - first, span.stop - first)
+                self.slots.append(Slot(name, parameter, span, data[part], gradient[part]))
+                self.length = span.stop
+            self.runs.append(Run(slice(first, self.length), data, gradient))
 
-    def bind(self) -> None:
-        for slot in self.slots.values():
-            slot.parameter.data = slot.data.fill(slot.parameter.detach())
-            slot.parameter.grad = slot.gradient.fill(None)
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [slot.parameter for slot in self.slots]
+
+    def bind(self, aliases: Iterable[torch.Tensor]) -> None:
+        followers = followers_of(self.parameters, aliases)
+        for slot in self.slots:
+            slot.data.part.copy_(slot.parameter.detach())
+            move(slot.parameter, slot.data.renew(watch=True), followers[id(slot.parameter)])
+            slot.attach_gradient()
+
+    def unbind(self, aliases: Iterable[torch.Tensor] = (), slots: list[Slot] | None = None) -> None:
+        """Give the parameters memory of their own."""
+        slots = self.slots if slots is None else slots
+        followers = followers_of([slot.parameter for slot in slots], aliases)
+        for slot in slots:
+            parameter = slot.parameter
+            if parameter.grad is slot.grad:
+                parameter.grad = None
+            if slot.data.holds(parameter):
+                if slots is self.slots:
+                    slot.data.abandon()
+                move(parameter, parameter.detach().clone(), followers[id(parameter)])
 
     def follow(self, trainable: dict[str, nn.Parameter]) -> None:
         """Accept new Parameter objects under the old names."""
-        if trainable.keys() != self.slots.keys():
-            changed = ", ".join(sorted(trainable.keys() ^ self.slots.keys()))
-            raise _changed(f"these were added, removed, untied, frozen or unfrozen: {changed}")
-        for name, parameter in trainable.items():
-            self._check_fits(name, parameter)
-        for name, parameter in trainable.items():
-            slot = self.slots[name]
-            if parameter is not slot.parameter:
-                _unbind(slot)
-                slot.parameter = parameter
+        changed = trainable.keys() ^ {slot.name for slot in self.slots}
+        if changed:
+            names = ", ".join(sorted(changed))
+            raise ModelChanged(f"these were added, removed, untied, frozen or unfrozen: {names}")
+        for slot in self.slots:
+            _check_fits(slot, trainable[slot.name])
+        replaced = [slot for slot in self.slots if trainable[slot.name] is not slot.parameter]
+        self.unbind(slots=replaced)
+        for slot in replaced:
+            slot.parameter = trainable[slot.name]
 
-    def _check_fits(self, name: str, parameter: nn.Parameter) -> None:
-        view = self.slots[name].data.view
-        for trait in ("dtype", "device", "shape"):
-            old, new = getattr(view, trait), getattr(parameter, trait)
-            if old != new:
-                raise _changed(f"the {trait} of {name!r} went from {old} to {new}")
+    def moved(self) -> list[Slot]:
+        """The slots whose parameters were pointed elsewhere."""
+        return [slot for slot in self.slots if not slot.data.holds(slot.parameter)]
 
-    def repair_data(self) -> list[Slot]:
-        """Take in the values of parameters that were pointed elsewhere, and return their slots."""
-        moved = {n: s for n, s in self.slots.items() if not s.data.holds(s.parameter)}
-        if not moved:
-            return []
-        for name, slot in moved.items():
-            self._check_fits(name, slot.parameter)
-        # All are read before any is written: one may now lie in another's place.
-        values = [slot.parameter.detach().clone() for slot in moved.values()]
-        for slot, value in zip(moved.values(), values, strict=True):
-            slot.parameter.data = slot.data.fill(value)
-        return list(moved.values())
+    def take_back(self, moved: list[Slot]) -> None:
+        """Bring parameters back into their places, with the values that they now have."""
+        for slot in moved:
+            _check_fits(slot, slot.parameter)
+        warn_if_shared({slot.name: slot.parameter for slot in moved})
+        with torch.inference_mode(False):
+            # All are read before any is written: one may now lie in another's place.
+            values = [self._outside(slot.parameter.detach()) for slot in moved]
+            occupants = [s for slot in moved if (s := slot.data.occupant()) is not None]
+            evict(occupants, spared=self.parameters)
+            for slot, value in zip(moved, values, strict=True):
+                slot.data.part.copy_(value)
+                slot.parameter.data = slot.data.renew(watch=True)
 
-    def clear_gradient(self) -> None:
-        """Zero the gradient, and point each `.grad` at it so that backward adds in place."""
-        self.gradient.zero_()
-        for slot in self.slots.values():
-            if not slot.has_own_gradient():
-                slot.parameter.grad = slot.gradient.fill(None)
+    def _outside(self, tensor: torch.Tensor) -> torch.Tensor:
+        inside = 0 <= tensor.data_ptr() - self.bytes.data_ptr() < len(self.bytes)
+        return tensor.clone() if inside else tensor
 
-    def collect_gradient(self) -> None:
-        """Take in any `.grad` that a hook replaced during backward."""
-        for slot in self.slots.values():
-            if not slot.has_own_gradient():
-                grad = slot.parameter.grad
-                view = slot.gradient.fill(
-                    None if grad is None else grad.detach().to_dense().clone()
-                )
-                slot.parameter.grad = view.zero_() if grad is None else view
+    def attach_gradients(self) -> bool:
+        """Zero the flat gradient, but for what is in `.grad`. Says whether anything was."""
+        self.gradients.clear()
+        found = False
+        for slot in self.slots:
+            grad = slot.parameter.grad
+            if grad is not None:  # the loss has called backward itself
+                slot.gradient.part.copy_(grad.detach().to_dense())
+                found = True
+            slot.attach_gradient()
+        return found
 
-    def unbind(self) -> None:
-        for slot in self.slots.values():
-            _unbind(slot)
+    def collect_gradients(self) -> bool:
+        """Take in any `.grad` that a hook replaced during backward. Says whether one was."""
+        found = False
+        for slot in self.slots:
+            grad = slot.parameter.grad
+            if grad is not slot.grad or not slot.gradient.holds(grad):
+                if grad is None:
+                    slot.gradient.part.zero_()
+                else:
+                    slot.gradient.part.copy_(grad.detach().to_dense().clone())
+                slot.attach_gradient()
+                found = True
+        return found
 
 
-def _unbind(slot: Slot) -> None:
-    parameter = slot.parameter
-    if parameter.grad is slot.gradient.view:
-        parameter.grad = None
-    if slot.data.holds(parameter):
-        parameter.data = parameter.detach().clone()
-
-
-def _changed(how: str) -> RuntimeError:
-    return RuntimeError(
-        f"the model's trainable parameters changed after this Objective was made: {how}. "
-        "Undo that, or make a new Objective."
-    )
+def _check_fits(slot: Slot, parameter: nn.Parameter) -> None:
+    for trait in ("dtype", "device", "shape"):
+        old, new = getattr(slot.data.part, trait), getattr(parameter, trait)
+        if old != new:
+            raise ModelChanged(f"the {trait} of {slot.name!r} went from {old} to {new}")
+    check_memory(parameter, repr(slot.name))

@@ -14,7 +14,23 @@ from pybridge._objective.bound import Bound
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Ranks:
+class Alone:
+    """The reducer of one process, which has nothing to do."""
+
+    size = 1
+    spare = 0
+
+    def agree_on(self, bind: Callable[[], Bound]) -> Bound:
+        return bind()
+
+    def share_weights(self, bound: Bound) -> None:
+        pass
+
+    def average(self, compute: Callable[[], float], message: torch.Tensor) -> float:
+        return compute()
+
+
+class Ranks(Alone):
     """Every rank joins every collective, even after an error of its own, so that none waits."""
 
     def __init__(self, group: "distributed.ProcessGroup") -> None:
@@ -51,8 +67,9 @@ class Ranks:
 
     def share_weights(self, bound: Bound) -> None:
         """Give every rank the first one's weights, frozen ones and buffers too."""
+        self._device = bound.flat.device
         frozen = [p for p in bound.model.parameters() if not p.requires_grad]
-        for tensor in (bound.flat.data, *frozen, *bound.model.buffers()):
+        for tensor in (bound.flat.bytes, *frozen, *bound.model.buffers()):
             if tensor.layout is torch.strided and tensor.numel():
                 values = tensor.detach().contiguous()
                 distributed.broadcast(values, group=self._group, group_src=0)
@@ -78,7 +95,7 @@ class Ranks:
 
     def _sum(self, message: torch.Tensor, loss: float, *, failed: bool) -> list[float]:
         # Half precision would overflow in the sum, and would blur the loss.
-        wide = message.to(torch.promote_types(message.dtype, torch.float32))
+        wide = message.to(self._device, torch.promote_types(message.dtype, torch.float32))
         flags = [float(failed and rank == self._rank) for rank in range(self.size)]
         body, tail = wide[: -self.spare], wide[-self.spare :]
         tail.copy_(torch.tensor([loss, *flags], dtype=torch.float64, device="cpu"))
@@ -97,17 +114,17 @@ class Ranks:
 
 def _describe(bound: Bound) -> list[tuple[Any, ...]]:
     tensors = [*bound.model.named_parameters(), *bound.model.named_buffers()]
-    return [
+    return [("the flat vectors' dtype", str(bound.storage.data.dtype))] + [
         # The order of the axes in memory decides where each weight lies in the flat vector.
         (name, tuple(t.shape), str(t.dtype), t.requires_grad, t.requires_grad and t.dim_order())
         for name, t in tensors
     ]
 
 
-def join_ranks(wanted: Any) -> Ranks | None:
-    """The ranks that `Objective`'s `distributed` argument stands for, if there are several."""
+def join_ranks(wanted: Any) -> Alone:
+    """The reducer that `Objective`'s `distributed` argument stands for."""
     if wanted is False or (wanted is None and not distributed.is_available()):
-        return None
+        return Alone()
     if wanted is None or wanted is True:
         launched = all(name in os.environ for name in _LAUNCHER_VARIABLES)
         if launched and not distributed.is_initialized():
@@ -116,7 +133,7 @@ def join_ranks(wanted: Any) -> Ranks | None:
             atexit.register(_leave)
         if not distributed.is_initialized():
             if wanted is None:
-                return None
+                return Alone()
             raise RuntimeError(
                 "distributed=True needs other ranks. Start the script with torchrun, or call "
                 "torch.distributed.init_process_group first."
@@ -127,7 +144,7 @@ def join_ranks(wanted: Any) -> Ranks | None:
             "distributed must be True, False or a process group that this rank belongs to, "
             f"not {wanted!r}."
         )
-    return Ranks(wanted) if wanted.size() > 1 else None
+    return Ranks(wanted) if wanted.size() > 1 else Alone()
 
 
 def _leave() -> None:

@@ -28,9 +28,8 @@ def device_uses(census: Census) -> list[DeviceUse]:
     on_host = sum(account.nbytes for account in census.accounts if account.device == "cpu")
     rows = [row("cpu", on_host, 0, readings.resident_bytes() - on_host, None)]
     for index, (allocated, reserved) in readings.device_use().items():
-        accelerator = readings.loaded_torch().accelerator
-        kind = accelerator.current_accelerator().type
-        free, total = accelerator.get_memory_info(index)
+        kind = readings.loaded_torch().accelerator.current_accelerator().type
+        free, total = readings.accelerator().mem_get_info(index)
         others = _other_processes(index) if kind == "cuda" else None
         rest = total - free - reserved
         rows.append(row(f"{kind}:{index}", allocated, reserved - allocated, rest, others))

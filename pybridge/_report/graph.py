@@ -29,7 +29,7 @@ def saved_tensors(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
             except RuntimeError:  # freed by a backward pass
                 continue
             for entry in saved if isinstance(saved, tuple) else (saved,):
-                yield entry and entry.data
+                yield getattr(entry, "data", None)
         if node_type.__name__ == "AccumulateGrad":
             yield node.variable
         pending += [child for child, _ in node.next_functions]

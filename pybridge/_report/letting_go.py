@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from pybridge._governor.readings import loaded_torch
@@ -24,6 +25,11 @@ def to_host(value: Any) -> Any:
 
     Lists, tuples, dicts and dataclasses are copied, to any depth. Other values pass as they are.
     """
+    return map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def map_tensors(value: Any, f: Callable[[Any], Any]) -> Any:
+    """A copy of `value` with `f` of each tensor."""
     torch = loaded_torch()
     copies: dict[int, Any] = {}
 
@@ -31,7 +37,7 @@ def to_host(value: Any) -> Any:
         if id(x) in copies:
             return copies[id(x)]
         if torch and isinstance(x, torch.Tensor):
-            return copies.setdefault(id(x), x.detach().to("cpu", copy=True))
+            return copies.setdefault(id(x), f(x))
         if isinstance(x, tuple):
             items = [convert(item) for item in x]
             if all(new is old for new, old in zip(items, x, strict=True)):

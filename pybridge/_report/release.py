@@ -7,6 +7,7 @@ import torch
 
 from pybridge import _runtime
 from pybridge._calls import JuliaValue
+from pybridge._moving import is_held_once
 from pybridge._objective import Objective
 from pybridge._objective.engine import close_engines_over
 
@@ -73,13 +74,14 @@ def _empty(tensor: torch.Tensor) -> None:
     """Drop this tensor's hold on its storage. The storage goes with its last alias, not before."""
     if tensor.is_leaf or tensor.retains_grad:
         tensor.grad = None
-    if tensor._use_count() == 1:  # type: ignore[attr-defined]
+    swap = getattr(torch._C, "_swap_tensor_impl", None)
+    if swap and is_held_once(tensor):
         # All of it goes, even a view's base. torch allows this only when nothing else holds it.
-        torch._C._swap_tensor_impl(tensor, torch.empty(0, device="cpu"))
+        swap(tensor, torch.empty(0, device="cpu"))
     else:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # so that a graph that saved it throws
-        if not tensor._is_view():
+        if tensor._base is None:
             tensor.detach_()
         if tensor.layout is torch.strided:
             tensor.data = tensor.new_empty(0)

@@ -257,6 +257,12 @@ function header(taken::Export)
     return managed.tensor, managed.flags
 end
 
+# Of a tensor from torch, by torch's order of the axes.
+axis_length(tensor::DLTensor, i::Integer) = Int(unsafe_load(tensor.shape, i))
+axis_stride(tensor::DLTensor, i::Integer, packed::Int) = tensor.strides == C_NULL ?
+    packed :
+    Int(unsafe_load(tensor.strides, i))
+
 "Check a producer's tensor and say where its elements lie."
 function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = true)
     tensor, flags = header(taken)
@@ -352,12 +358,28 @@ function give_tensor(api::DLPackExchangeAPI, block::Ptr{Cvoid})
     return status == 0 ? tensor[] : NULL
 end
 
-"A capsule with no destructor: whoever makes it checks [`isunused`](@ref) afterwards."
-function new_capsule(block::Ptr{Cvoid})
-    return CPython.PyCapsule_New(block, CPython.static_name(:dltensor_versioned), C_NULL)
+"""
+Describe the tensor in `block` again at `legacy`, as DLPack did before version 1.0. That takes the
+place of all but the block's first two words, and has no flag for read-only memory.
+"""
+function rewrite_as_legacy(block::Ptr{Cvoid}, legacy::Ptr{Cvoid}, deleter::Ptr{Cvoid})
+    (; tensor) = unsafe_load(Ptr{DLManagedTensorVersioned}(block))
+    unsafe_store!(Ptr{DLManagedTensor}(legacy), DLManagedTensor(tensor, C_NULL, deleter))
+    return legacy
 end
 
-isunused(capsule::PyPtr) = CPython.PyCapsule_IsValid(capsule, "dltensor_versioned") == 1
+"A capsule with no destructor: whoever makes it checks [`isunused`](@ref) afterwards."
+function new_capsule(managed::Ptr{Cvoid}, versioned::Bool)
+    name = CPython.static_name(versioned ? :dltensor_versioned : :dltensor)
+    return CPython.PyCapsule_New(managed, name, C_NULL)
+end
+
+function isunused(capsule::PyPtr)
+    return any(
+        name -> CPython.PyCapsule_IsValid(capsule, name) == 1,
+        ("dltensor_versioned", "dltensor"),
+    )
+end
 
 end
 

@@ -15,6 +15,7 @@ module ReturnQueue
 
 const HEAD = Ref(Ptr{UInt}(0))
 const DELETER = Ref(C_NULL)
+const BODY_DELETER = Ref(C_NULL)
 
 const DELETER_IR = """
 define internal void @pybridge_return_block(i64* %block) {
@@ -34,24 +35,45 @@ done:
   ret void
 }
 
-define i64 @pybridge_deleter_address() {
-  %address = ptrtoint void (i64*)* @pybridge_return_block to i64
+define internal void @pybridge_return_body(i64* %body) {
+  %block = getelementptr i64, i64* %body, i64 -2
+  call void @pybridge_return_block(i64* %block)
+  ret void
+}
+
+define i64 @pybridge_deleter_address(i64 %of_body) {
+  %block = ptrtoint void (i64*)* @pybridge_return_block to i64
+  %body = ptrtoint void (i64*)* @pybridge_return_body to i64
+  %is_block = icmp eq i64 %of_body, 0
+  %address = select i1 %is_block, i64 %block, i64 %body
   ret i64 %address
 }
 """
 
-@noinline function deleter_address()
-    return Base.llvmcall((DELETER_IR, "pybridge_deleter_address"), UInt64, Tuple{})
+@noinline function deleter_address(of_body::UInt64)
+    return Base.llvmcall(
+        (DELETER_IR, "pybridge_deleter_address"),
+        UInt64,
+        Tuple{UInt64},
+        of_body,
+    )
 end
 
 function __init__()
     HEAD[] = Libc.calloc(1, sizeof(UInt)) # never freed: deleters outlive Julia
-    DELETER[] = Ptr{Cvoid}(deleter_address())
+    DELETER[] = Ptr{Cvoid}(deleter_address(UInt64(0)))
+    BODY_DELETER[] = Ptr{Cvoid}(deleter_address(UInt64(1)))
     return nothing
 end
 
 "The C function that returns a block."
 deleter() = DELETER[]
+
+"What follows a block's first two words, for a structure that has another use for its own."
+body(block::Ptr{Cvoid}) = block + 2 * sizeof(UInt)
+
+"The C function that returns a block, given its `body`."
+body_deleter() = BODY_DELETER[]
 
 give_back(block::Ptr{Cvoid}) = ccall(deleter(), Cvoid, (Ptr{Cvoid},), block)
 

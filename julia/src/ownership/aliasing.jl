@@ -28,14 +28,3 @@ for H in (Handle, ViewOf{Handle}), A in (Array, ViewOf{Array})
         Base.mightalias(array::$A, h::$H) = Base.mightalias(h, array)
     end
 end
-
-# In an expanded tensor many indices name one element, which `h .+= 1` would change many times.
-function Broadcast.materialize!(h::StridedHandle, source::Broadcast.Broadcasted)
-    if !isempty(h) && any(map((n, stride) -> n > 1 && stride == 0, h.size, h.strides))
-        throw(ReadOnlyError(
-            "cannot broadcast into an expanded tensor, whose elements share memory. " *
-                "Borrow `t.clone()` or the tensor that it was expanded from.",
-        ))
-    end
-    return invoke(Broadcast.materialize!, Tuple{Any, typeof(source)}, h, source)
-end

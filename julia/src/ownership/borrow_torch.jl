@@ -7,6 +7,7 @@ struct TorchNames
     Tensor::PyPtr
     Parameter::PyPtr
     requires_grad::PyPtr # the attribute's name
+    grad::PyPtr          # likewise
     is_neg::PyPtr
     numpy::PyPtr
     untyped_storage::PyPtr
@@ -23,10 +24,8 @@ function torch_exchange_api()
     known = TORCH_API[]
     known === missing || return known
     api = consume(DLPack.exchange_api, call(helper(:exchange, :torch_exchange_api), ()))
-    if api !== nothing
-        TORCH[] = consume(call(helper(:exchange, :torch_names), ())) do names
-            TorchNames(map_items(incref, names)...)
-        end
+    TORCH[] = consume(call(helper(:exchange, :torch_names), ())) do names
+        TorchNames(map_items(incref, names)...)
     end
     TORCH_API[] = api
     return api
@@ -43,25 +42,39 @@ function address_from(method::PyPtr, storage::PyPtr)
     return value
 end
 
-"A handle on `tensor`, or `nothing` if it is anything but an ordinary real tensor on the host."
-function borrow_quickly(tensor::PyPtr, scope::Scope)
-    torch, api, class = TORCH[], TORCH_API[], CPython.type_of(tensor)
-    class == torch.Tensor || class == torch.Parameter || return nothing
-    api isa DLPack.DLPackExchangeAPI && !TRACING[] || return nothing
-    requires_grad = identity_of(CPython.PyObject_GetAttr(tensor, torch.requires_grad))
-    plain = requires_grad != NULL &&
+"""
+A new reference to the storage of `tensor`, its address and its size. The size is 0 for anything but
+an ordinary tensor, and then a Python error may be set.
+"""
+@inline function plain_storage(torch::TorchNames, tensor::PyPtr)
+    class = CPython.type_of(tensor)
+    plain = (class == torch.Tensor || class == torch.Parameter) &&
         identity_of(CPython.PyObject_CallOneArg(torch.is_neg, tensor)) == py.False
     storage = plain ? CPython.PyObject_CallOneArg(torch.untyped_storage, tensor) : NULL
     # Sparse, meta and zero tensors stop here, with no storage or no address.
     start = storage == NULL ? UInt(0) : address_from(torch.data_ptr, storage)
-    nbytes = start == 0 ? UInt(0) : address_from(torch.nbytes, storage)
-    exportable = nbytes != 0 && cannot_resize(torch, tensor, storage)
+    return storage, start, start == 0 ? UInt(0) : address_from(torch.nbytes, storage)
+end
+
+function abandon(taken::DLPack.Export, storage::PyPtr)
+    CPython.PyErr_Clear()
+    DLPack.delete(taken)
+    return CPython.Py_DecRef(storage)
+end
+
+"A handle on `tensor`, or `nothing` if it is anything but an ordinary real tensor on the host."
+function borrow_quickly(tensor::PyPtr, scope::Scope)
+    torch, api = TORCH[], TORCH_API[]
+    api isa DLPack.DLPackExchangeAPI && !TRACING[] || return nothing
+    storage, start, nbytes = plain_storage(torch, tensor)
+    requires_grad = nbytes == 0 ?
+        NULL :
+        identity_of(CPython.PyObject_GetAttr(tensor, torch.requires_grad))
+    exportable = requires_grad != NULL && cannot_resize(torch, tensor, storage)
     taken = exportable ? DLPack.take_tensor(api, tensor) : DLPack.NO_EXPORT
     layout = taken === DLPack.NO_EXPORT ? nothing : DLPack.plain_layout(taken)
     if layout === nothing || !DLPack.lies_within(layout, start, nbytes)
-        CPython.PyErr_Clear()
-        DLPack.delete(taken)
-        CPython.Py_DecRef(storage)
+        abandon(taken, storage)
         return nothing
     end
     # The export of a tensor that requires a gradient holds its graph, and the storage is enough.

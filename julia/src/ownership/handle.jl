@@ -99,14 +99,26 @@ end
     return h
 end
 
-Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T} = pointer(writable_data(
-    h,
-))
+function Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T}
+    check_exposable(h.lease)
+    announce_write(h.lease)
+    return pointer(h.data)
+end
+
 Base.copy(h::TensorHandle) = copy(live_data(h))
 Base.sum(h::TensorHandle; options...) = sum(live_data(h); options...)
 
 function Base.reshape(h::TensorHandle, size::Dims)
     return TensorHandle(reshape(live_data(h), size), h.lease)
+end
+
+"The elements of `h` in `range`, as a handle of `size` on the same lease."
+function part_of(h::TensorHandle{T}, range::UnitRange{Int}, size::Dims) where {T}
+    whole = live_data(h)
+    isempty(range) && return TensorHandle(Array{T}(undef, size), h.lease)
+    data = unsafe_wrap(Array, pointer(whole, first(range)), size)
+    finalizer(Returns(whole), buffer(data)) # which keeps `whole`, and so the lease, alive
+    return TensorHandle(data, h.lease)
 end
 
 # StridedHandle
@@ -119,14 +131,15 @@ Base.strides(h::StridedHandle) = h.strides
 end
 
 @inline function writable_data(h::StridedHandle)
-    data = live_data(h)
-    return h.writable ? data : throw_read_only()
+    check_writable(h.lease)
+    return h.writable ? h.data : throw_read_only()
 end
 
 @noinline function throw_read_only()
     throw(ReadOnlyError(
-        "this handle is read-only, because its memory is write-protected or is a " *
-            "resolved copy of a lazy tensor. Use a copy instead: `Array(h)`.",
+        "this handle is read-only, because its memory is write-protected, or is a copy of " *
+            "a lazy or a misaligned tensor. Write to `Array(h)`, or borrow `t.clone()`; " *
+            "for a parameter, first run `p.data = p.data.clone()`.",
     ))
 end
 
@@ -146,7 +159,8 @@ end
 end
 
 function Base.unsafe_convert(::Type{Ptr{T}}, h::StridedHandle{T}) where {T}
-    return pointer(writable_data(h), h.origin)
+    check_exposable(h.lease)
+    return h.writable ? pointer(h.data, h.origin) : throw_read_only()
 end
 
 # Packing costs O(n²), and lets BLAS do the O(n³).

@@ -10,12 +10,16 @@ mutable struct LeaseSet{L}
 end
 
 mutable struct Lease
-    live::Bool   # whether Julia may use it; read at every element access
-    frozen::Bool # while an `Objective` computes a gradient from this memory
+    live::Bool # whether Julia may use it; read at every element access
+    # Of an `Objective`'s parameters. Python sets these in place: see `guard.jl`.
+    frozen::Bool  # a gradient is being computed from them
+    watched::Bool # they have not been written since the last call
+    retired::Bool # the model no longer uses them
     @atomic deferred::Bool
     holds::Int32 # one until it is settled, and one for each loan of its memory
     const tensor::DLPack.Export
     const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
+    origin::PyPtr # a weak reference to the argument that this is of, if it requires a gradient
     const address::UInt
     const nbytes::Int
     scope::Union{Nothing, LeaseSet{Lease}} # `nothing` once settled
@@ -40,9 +44,12 @@ mutable struct Lease
             true,
             false,
             false,
+            false,
+            false,
             1,
             tensor,
             object,
+            NULL,
             address,
             nbytes,
             nothing,
@@ -105,19 +112,6 @@ end
 
 @inline check_live(lease::Lease) = lease.live ? nothing : throw_released(lease)
 
-@inline function check_writable(lease::Lease)
-    check_live(lease)
-    return lease.frozen ? throw_frozen() : nothing
-end
-
-@noinline function throw_frozen()
-    throw(ReadOnlyError(
-        "an Objective's parameters cannot be written, or passed by pointer, between its " *
-            "forward and backward passes: the gradient would be wrong. Update them after the " *
-            "call returns, and in the loss use the model's own parameters.",
-    ))
-end
-
 @noinline function throw_released(lease::Union{Nothing, Lease} = nothing)
     throw(ReleasedError(
         "this handle or Object was released, by `release!`, by the end of its scope, or " *
@@ -155,6 +149,7 @@ function drop_hold!(lease::Lease)
     lease.device === nothing || end_device_hold!(lease.device)
     DLPack.delete(lease.tensor)
     CPython.Py_DecRef(lease.object)
+    lease.origin == NULL || CPython.Py_DecRef(lease.origin)
     return nothing
 end
 

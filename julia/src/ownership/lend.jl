@@ -139,6 +139,8 @@ function hand_over(
     to::Symbol,
 )
     api = to === :torch ? torch_exchange_api() : nothing
+    versioned = api !== nothing ||
+        consume(as_result, call(helper(:exchange, :takes_versioned), (String(to),)))::Bool
     anchor isa DeviceHold && begin_device_hold!(anchor)
     loan = Loan(anchor, lease, layout.address, DLPack.nbytes(layout))
     block = open_loan!(loan, DLPack.tensor_bytes(layout))
@@ -152,11 +154,19 @@ function hand_over(
             close_loan!(block)
         end
     end
-    return consume(DLPack.new_capsule(block)) do capsule
+    managed = versioned ?
+        block :
+        DLPack.rewrite_as_legacy(block, ReturnQueue.body(block), ReturnQueue.body_deleter())
+    return consume(DLPack.new_capsule(managed, versioned)) do capsule
         try
             call(
                 helper(:exchange, :import_capsule),
-                (capsule, String(to), (layout.device.type, layout.device.id)),
+                (
+                    capsule,
+                    String(to),
+                    (layout.device.type, layout.device.id),
+                    layout.writable,
+                ),
             )
         finally
             DLPack.isunused(capsule) && (DLPack.take_capsule(capsule); close_loan!(block))

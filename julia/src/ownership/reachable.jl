@@ -19,6 +19,8 @@ const Unwalked = Union{
     Loan,
 }
 
+iscontainer(@nospecialize(value)) = value isa Union{Tuple, NamedTuple, Pair, Buffer, Dict}
+
 reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root)
 
 "The `wanted` values in `root`: in its elements and fields, so in views, dicts and closures too."

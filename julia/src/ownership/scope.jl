@@ -40,13 +40,15 @@ function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scop
             lease.scope === scope && move!(lease, into)
         end
     end
-    if on_owner_thread()
-        # A release runs Python code, which may release other members.
-        while !isempty(scope.leases)
-            end_lease!(last(scope.leases))
-        end
-    else
-        foreach(end_lease!, collect(Lease, scope.leases))
+    return disable_sigint(() -> end_leases!(scope))
+end
+
+function end_leases!(scope::Scope)
+    on_owner_thread() || return foreach(end_lease!, collect(Lease, scope.leases))
+    # A release runs Python code, which may release other members.
+    while !isempty(scope.leases)
+        lease = last(scope.leases)
+        lease.made === nothing ? (lease.live = false; settle!(lease)) : end_lease!(lease)
     end
     return nothing
 end
@@ -75,13 +77,13 @@ end
 
 function scoped(body)
     scope = gensym(:scope)
+    # No `let`, inside which the REPL would take an assignment to a global for a new local.
     return quote
-        let $scope = $open_scope()
-            try
-                $leaving($scope, $(mark_returns(body, scope)))
-            finally
-                $exit_scope($scope)
-            end
+        local $scope = $open_scope()
+        try
+            $leaving($scope, $(mark_returns(body, scope)))
+        finally
+            $exit_scope($scope)
         end
     end
 end
@@ -164,7 +166,6 @@ at the owner's next bridge call.
 """
 function release!(@nospecialize(x))
     # Not in just any struct: one such as `PyArray` keeps a bare pointer beside its `Py`.
-    iscontainer(value) = value isa Union{Tuple, NamedTuple, Pair, Buffer, Dict}
     foreach(release!, reachable(isreleasable, x; inside = iscontainer))
     return foreach(end_lease!, reachable_leases(x))
 end

@@ -61,7 +61,7 @@ function call_julia_value(request::PyPtr)
         body = open_scope()
         result = interruptible(() -> run_for_python(f, args, kwargs))
         opaque = Any[]
-        reply = Base.invokelatest(to_python, result, Outbound(true, opaque, 0))::PyPtr
+        reply = Base.invokelatest(to_python, result, Outbound(true, opaque))::PyPtr
         isempty(opaque) || leaving(body, opaque)
         return reply
     catch err
@@ -102,7 +102,7 @@ function use_in_main()
     return Core.eval(Main, :(using .PyBridge))
 end
 
-function evaluate(code::String)
+function evaluate_code(code::String)
     use_in_main()
     return interruptible(() -> include_string(Main, code, "seval"))
 end
@@ -116,7 +116,7 @@ describe(@nospecialize(x)) = repr(x; context = :limit => true)
 
 "What Python may ask for by name. None is scoped, so that top-level definitions last."
 requests() = (;
-    seval = evaluate,
+    seval = evaluate_code,
     include = evaluate_file,
     repr = describe,
     keep = x -> (keep(x); nothing),
@@ -131,6 +131,8 @@ requests() = (;
     trace = trace!,
     add_to_load_path = project -> (push!(LOAD_PATH, project); nothing),
     shared_device,
+    frozen_range,
+    loss_for_python,
     update_rule,
     forward_for_torch,
 )

@@ -73,9 +73,7 @@ end
 
 "What a Julia function receives from Python: containers convert too, and tensors are borrowed."
 function as_argument(ptr::PyPtr, depth::Int = 0)
-    value = CPython.type_of(ptr) == TORCH[].Tensor ?
-        borrow_from(ptr, current_scope()) :
-        as_scalar(ptr)
+    value = CPython.type_of(ptr) == TORCH[].Tensor ? borrow_argument(ptr) : as_scalar(ptr)
     value isa NotPlain || return value
     convert_item = x -> as_argument(x, deeper(depth))
     if isinstance(ptr, py.tuple)
@@ -87,8 +85,20 @@ function as_argument(ptr::PyPtr, depth::Int = 0)
     isinstance(ptr, py.list) && return map_items(convert_item, ptr)
     isinstance(ptr, py.dict) &&
         return Dict{Any, Any}(map_pairs(convert_item, convert_item, ptr))
-    isproducer(ptr) && return borrow_from(ptr, current_scope())
+    isproducer(ptr) && return borrow_argument(ptr)
     return consume(as_result, call(helper(:values, :unbox_numpy_scalar), (ptr,)))
+end
+
+"A handle that, if it goes on to be an Objective's batch, brings the tensor's graph along."
+function borrow_argument(ptr::PyPtr)
+    handle = borrow_from(ptr, current_scope())
+    handle isa Handle || return handle
+    lease = getfield(handle, :lease)::Lease
+    lease.object == NULL && return handle # it is not torch's
+    if identity_of(checked(CPython.PyObject_GetAttr(ptr, TORCH[].requires_grad))) == py.True
+        lease.origin = checked(CPython.PyWeakref_NewRef(ptr, NULL))
+    end
+    return handle
 end
 
 function isproducer(ptr::PyPtr)

@@ -67,11 +67,18 @@ attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, 
 item(tuple::PyPtr, i::Int) = CPython.PyTuple_GetItem(tuple, i - 1)
 
 "Call `f` with Julia values, or with pointers, which stay the caller's. Gives a new reference."
-function call(f::PyPtr, args::Tuple, @nospecialize(kwargs) = (); copying::Bool = false)
-    return consume(new_tuple(args, Outbound(copying))) do positional
+function call(
+    f::PyPtr,
+    args::Tuple,
+    @nospecialize(kwargs) = ();
+    copying::Bool = false,
+    batch::Bool = false,
+)
+    how = batch ? as_batch(Outbound()) : Outbound(copying)
+    return consume(new_tuple(args, how)) do positional
         isempty(kwargs) && return checked(CPython.PyObject_Call(f, positional, NULL))
         named = Pair{String, Any}[String(name) => value for (name, value) in kwargs]
-        consume(new_dict(named, Outbound(copying))) do keywords
+        consume(new_dict(named, how)) do keywords
             checked(CPython.PyObject_Call(f, positional, keywords))
         end
     end

@@ -15,19 +15,35 @@ struct Outbound
     copying::Bool # whether an array with no memory to share is copied, rather than refused
     opaque::Union{Nothing, Vector{Any}} # collects the values that cross unconverted
     depth::Int
+    graphs::Bool # whether a tensor that Python passed in goes back with its autograd graph
 end
 
-Outbound(copying::Bool = false) = Outbound(copying, nothing, 0)
-deeper(how::Outbound) = Outbound(how.copying, how.opaque, deeper(how.depth))
+Outbound(copying::Bool = false, opaque = nothing) = Outbound(copying, opaque, 0, false)
+deeper(how::Outbound) = Outbound(how.copying, how.opaque, deeper(how.depth), how.graphs)
+
+"Part of an Objective's batch. That is only read, so one with no memory to share may be copied."
+struct InBatch
+    value::Any
+end
+
+as_batch(how::Outbound) = Outbound(true, how.opaque, how.depth, true)
+to_python(x::InBatch, how::Outbound) = to_python(x.value, as_batch(how))
+
+function array_to_python(@nospecialize(x::AbstractArray), how::Outbound)
+    tensor = new_tensor(x, :torch, how.copying)::PyPtr
+    root = how.graphs ? memory_root(x) : nothing
+    root isa Handle && root.lease.origin != NULL || return tensor
+    return consume(tensor) do detached
+        call(helper(:exchange, :with_graph), (detached, root.lease.origin, x === root))
+    end
+end
 
 to_python(@nospecialize(x)) = to_python(x, Outbound())::PyPtr
 
 function to_python(@nospecialize(x), how::Outbound)
     reference = new_reference(x)::PyPtr
     reference == NULL || return reference
-    x isa AbstractArray &&
-        is_tensor_eltype(eltype(x)) &&
-        return new_tensor(x, :torch, how.copying)
+    x isa AbstractArray && is_tensor_eltype(eltype(x)) && return array_to_python(x, how)
     x isa Vector &&
         return consume(checked ∘ CPython.PySequence_List, new_tuple(x, deeper(how)))
     x isa AbstractDict && !(x isa IdDict) && return new_dict(x, deeper(how))

@@ -6,9 +6,11 @@ mutable struct Replay{O <: Objective} <: Function
 end
 
 """
-    PyBridge.fg!(obj::Objective, batch...) -> closure
+    PyBridge.fg!(obj::Objective, batch...; keywords...) -> closure
+    PyBridge.fg!(obj::Objective; batches, weights = nothing, keywords...) -> closure
 
-The loss on `batch` as a function of a flat vector, in the form that line-search optimisers take.
+The loss on `batch` as a function of a flat vector, in the form that line-search optimisers take. With
+`batches`, it is their mean, as for [`accumulate!`](@ref), and each evaluation goes through them all.
 
     closure(F, G, x)          # for NLSolversBase.only_fg!
     closure(F, G, Hv, x, v)   # for NLSolversBase.only_fghvp!
@@ -20,24 +22,40 @@ have another element type than the model.
 The same `x` always gives the same loss: each evaluation has the same dropout masks, and all of them
 together update the running statistics once. Make a new closure for new masks.
 """
-function fg!(obj::Objective, @nospecialize(batch...))
-    replay = with_pointer(open_engine(obj)) do engine
-        consume(attribute(HALF.embedding, :new_replay)) do new_replay
-            Object(call(new_replay, (engine, batch...); copying = true))
+function fg!(obj::Objective, @nospecialize(batch...); keywords...)
+    outer = current_scope()
+    return with_temporaries() do
+        data = haskey(keywords, :batches) ?
+            repeated_batches(obj, batch; keywords...) :
+            one_batch(obj, batch, keywords)
+        replay = with_pointer(open_engine(obj)) do engine
+            Object(call_half(:new_replay, engine, data), outer)
         end
+        Replay(obj, replay, nothing)
     end
-    return Replay(obj, replay, nothing)
+end
+
+function repeated_batches(
+    obj::Objective,
+    batch::Tuple;
+    batches,
+    weights = nothing,
+    keywords...,
+)
+    isempty(batch) ||
+        throw(ArgumentError(
+            "`fg!` takes one batch, or `batches`. Leave out one or the other.",
+        ))
+    return many_batches(obj, batches, weights, keywords)
 end
 
 (fg::Replay)(F, G, x) = fg(F, G, nothing, x, nothing)
 
 function (fg::Replay)(F, G, Hv, x, v)
     obj = fg.obj
-    open_engine(obj)
-    check_flat(obj, x, "the point")
     G === nothing || check_flat(obj, G, "the gradient")
     Hv === nothing || (check_flat(obj, Hv, "the product"); check_flat(obj, v, "the vector"))
-    x === obj.parameters || copyto!(obj.parameters, x)
+    move_to!(obj, x)
     Hv === nothing || rewound(() -> copy_result!(Hv, fg.replay, :hvp, vec(v)), fg)
     F === nothing && G === nothing && return nothing
     loss = rewound(

@@ -1,14 +1,20 @@
 """
-    Objective(model, loss; staged = nothing, distributed = nothing)
+    Objective(model, loss; dtype = nothing, staged = nothing, distributed = nothing)
 
-A torch `model` as a function of one flat vector. `loss(model, batch...)`, written in Python or in
-Julia, gives a scalar tensor.
+A torch `model` as a function of one flat vector. `loss(model, batch...; keywords...)`, written in
+Python or in Julia, gives a scalar tensor, or the pair `(tensor, metrics)`.
 
-- `obj(batch...)` returns the loss as a `Float64` and fills `obj.gradient`.
+- `obj(batch...; keywords...)` returns the loss as a `Float64` and fills `obj.gradient`.
 - `obj.parameters` and `obj.gradient` are flat handles that alias the model's trainable weights
   and their gradients. They belong to no scope.
 - `obj.layout` maps each parameter's name to its range in them.
+- `obj.named_parameters` and `obj.named_gradients` map the names to those parts, in their shapes.
+- `obj.metrics` is a copy of the last call's metrics, or `nothing`.
 - `close(obj)` gives the model ordinary weights back and releases the handles.
+
+With a `dtype` such as `Float32` that the model does not have throughout, the vectors are a master
+copy, and the model keeps its own types. That is the default for a model of mixed types, and for
+one in bfloat16 unless BFloat16s.jl is loaded.
 
 With CUDA.jl loaded, a CUDA model's `parameters` and `gradient` are `CuVector`s. Any other model on
 a device is *staged*: the handles are host mirrors, copied once each way at each call. `staged`
@@ -23,6 +29,8 @@ struct Objective{T, V <: AbstractVector{T}}
     gradient::V
     layout::Dict{String, UnitRange{Int}}
     leases::NTuple{2, Lease}
+    shapes::Vector{Tuple{String, Vector{Int}, Vector{Int}}} # name, size, strides
+    named::Dict{Symbol, Any}                                # made on first use
 end
 
 """
@@ -37,15 +45,27 @@ end
 "How a Julia loss receives Python objects: in the same kind of wrapper as `model`."
 wrapper_like(@nospecialize(model)) = identity
 
+loss_for_python(@nospecialize(loss)) = TakesObjects(loss, identity)
+
+function is_python_object(@nospecialize(x))
+    reference = new_reference(x)
+    CPython.Py_DecRef(reference)
+    return reference != NULL
+end
+
 function Objective(
     model,
     loss;
+    dtype = nothing,
     staged::Union{Nothing, Bool} = nothing,
     distributed = nothing,
 )
     enter_python()
-    callable = loss isa Function ? TakesObjects(loss, wrapper_like(model)) : loss
-    return consume(call_half(:new_engine, model, callable, staged, distributed)) do engine
+    is_julia = !is_python_object(loss) &&
+        !(loss isa Union{Nothing, Number, AbstractArray, AbstractString})
+    callable = is_julia ? TakesObjects(loss, wrapper_like(model)) : loss
+    options = (staged, distributed, torch_name(dtype), knows_bfloat16())
+    return consume(call_half(:engine_for_julia, model, callable, options...)) do engine
         try
             objective_around(engine)
         catch
@@ -58,28 +78,45 @@ function Objective(
     end
 end
 
+torch_name(@nospecialize(dtype)) = dtype
+
+function torch_name(T::Type)
+    dtype = DLPack.dtype_of(T)
+    dtype === nothing &&
+        throw(ArgumentError(
+            "torch has no type for $T. Pass `dtype = Float32` or `Float64`.",
+        ))
+    return DLPack.name(dtype)
+end
+
 function objective_around(engine::PyPtr)
-    return consume(call_half(:engine_parts, engine)) do parts
+    return consume(call_half(:engine_parts, engine, knows_bfloat16())) do parts
         parameters = borrow_from(item(parts, 1), UNSCOPED)
         gradient = borrow_from(item(parts, 2), UNSCOPED)
-        layout = Dict{String, UnitRange{Int}}(
-            name => (start + 1):stop
-            for (name, start, stop) in as_result(item(parts, 3))
-        )
+        layout = Dict{String, UnitRange{Int}}()
+        shapes = Tuple{String, Vector{Int}, Vector{Int}}[]
+        map_items(item(parts, 3)) do part
+            name, start = as_string(item(part, 1)), as_int(item(part, 2))::Int
+            size, strides = (
+                reverse!(Vector{Int}(map_items(as_int, item(part, i))))
+                for i in 3:4
+            )
+            layout[name] = (start + 1):(start + prod(size))
+            push!(shapes, (name, size, strides))
+        end
         leases = map(only ∘ reachable_leases, (parameters, gradient))
-        obj = Objective(
-            Object(incref(engine), UNSCOPED),
-            parameters,
-            gradient,
-            layout,
-            leases,
-        )
-        # Python sets this in place: two calls into Julia cost a tenth of a tiny model's step.
-        frozen = CPython.field_address(first(leases), :frozen)
-        with_temporaries(() -> obj.engine.guard_with(first(leases), frozen))
-        obj
+        CPython.Py_DecRef(call_half(
+            :share_guard,
+            engine,
+            first(leases),
+            guard_flags(first(leases)),
+        ))
+        held = Object(incref(engine), UNSCOPED)
+        Objective(held, parameters, gradient, layout, leases, shapes, Dict{Symbol, Any}())
     end
 end
+
+knows_bfloat16() = any(known -> DLPack.name(known) == "bfloat16", keys(DLPack.ELTYPES))
 
 isclosed(obj::Objective) = !lease_of(obj.engine).live
 
@@ -94,90 +131,6 @@ function open_engine(obj::Objective)
     return obj.engine
 end
 
-function (obj::Objective)(@nospecialize(batch...))
-    return with_pointer(open_engine(obj)) do engine
-        # A batch is only read, so one with no memory to share may be copied.
-        consume(CPython.PyFloat_AsDouble, call(engine, batch; copying = true))
-    end
-end
-
-"""
-    PyBridge.accumulate!(obj::Objective, batches; weights = nothing) -> Float64
-
-Return the mean loss over `batches`, and fill `obj.gradient` with the mean gradient. Each batch is a
-tuple of the loss's arguments, and is made and used in a scope of its own. `weights`, such as the
-batches' sizes, make the means weighted.
-"""
-function accumulate!(obj::Objective, batches; weights = nothing)
-    state = Ref{Any}(
-        (),
-    ) # not a `Stateful`, which may make each batch before the last is done
-    function next_batch()
-        step = iterate(batches, state[]...)
-        step === nothing && return nothing
-        state[] = (last(step),)
-        return first(step)
-    end
-    shares = weights === nothing ? nothing : Any[Float64(weight) for weight in weights]
-    return with_temporaries(
-        () -> open_engine(obj).accumulate_from(next_batch, shares),
-    )::Float64
-end
-
-"""
-    PyBridge.hvp!(out, obj::Objective, v, batch...) -> out
-
-Store in `out` the product of the loss's Hessian, at `obj.parameters` and on `batch`, with the flat
-vector `v`. It leaves `obj.gradient`, running statistics and Python's generators as they were.
-"""
-function hvp!(
-    out::AbstractVector,
-    obj::Objective,
-    v::AbstractVector,
-    @nospecialize(batch...),
-)
-    check_flat(obj, out, "the result")
-    check_flat(obj, v, "the vector")
-    return copy_result!(out, open_engine(obj), :hvp, v, batch...)
-end
-
-function check_flat(obj::Objective, vector::AbstractArray, what::String)
-    length(vector) == length(obj.parameters) && return nothing
-    throw(DimensionMismatch(
-        "$what has $(length(vector)) elements, and the Objective has " *
-            "$(length(obj.parameters)). Make it with `similar(obj.parameters)` or `copy`.",
-    ))
-end
-
-"Call a method, with copies of the arrays that cannot be shared, and copy its tensor to `out`."
-function copy_result!(
-    out::AbstractArray,
-    object::Object,
-    name::Symbol,
-    @nospecialize(args...),
-)
-    return with_temporaries() do
-        result = with_pointer(object) do ptr
-            consume(
-                method -> Object(call(method, args; copying = true)),
-                attribute(ptr, name),
-            )
-        end
-        copyto!(out, borrow(result))
-    end
-end
-
-"""
-    PyBridge.sync!(obj::Objective) -> obj
-
-Bring the model up to date with `obj.parameters` now, as the next call would. A staged model
-needs this before it is evaluated or saved between steps.
-"""
-function sync!(obj::Objective)
-    with_temporaries(() -> open_engine(obj).sync())
-    return obj
-end
-
 function Base.close(obj::Objective)
     isclosed(obj) && return nothing
     with_temporaries(() -> obj.engine.close())
@@ -187,9 +140,20 @@ end
 
 release!(obj::Objective) = close(obj)
 
-Base.propertynames(::Objective) = (:parameters, :gradient, :layout)
+@inline function Base.getproperty(obj::Objective, name::Symbol)
+    name === :named_parameters && return named_parts(obj, :parameters)
+    name === :named_gradients && return named_parts(obj, :gradient)
+    name === :metrics && return last_metrics(obj)
+    return getfield(obj, name)
+end
+
+function Base.propertynames(::Objective)
+    return (:parameters, :gradient, :layout, :named_parameters, :named_gradients, :metrics)
+end
 
 function Base.show(io::IO, obj::Objective{T}) where {T}
-    state = isclosed(obj) ? "closed" : "$(length(obj.parameters)) parameters"
+    state = isclosed(obj) || first(obj.leases).retired ?
+        "closed" :
+        "$(length(obj.parameters)) parameters"
     return print(io, "Objective{", T, "}(", state, ")")
 end

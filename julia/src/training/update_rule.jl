@@ -1,4 +1,4 @@
-# Julia's side of `pybridge.JuliaOptimizer`. The state lives in torch tensors, and each update
+# The rules of `pybridge.JuliaOptimizer`. The state lives in torch tensors, and each update
 # borrows it. A plain function is a rule; the Optimisers extension adds methods for its own.
 
 const RuleState = Dict{String, Any}
@@ -21,27 +21,60 @@ function takes_option(@nospecialize(rule), name::String)
     return any(keyword -> keyword == name || endswith(keyword, "..."), declared)
 end
 
-"The function `(x, dx, state)` that updates `x` and `state` by `rule` with `options`."
+"Whether `rule` can take half-precision parameters as Float32."
+function takes_float32(@nospecialize(rule))
+    return !isempty(methods(rule, Tuple{Handle{Float32}, Vararg}))
+end
+
+"Why `state`, from a checkpoint, cannot be continued for a parameter like `zeros(T, size)`, or `nothing`."
+state_fault(@nospecialize(rule), state::RuleState, T::Type, size::Dims) = nothing
+
+"""
+`rule` with `options`. The result is called as `update!(x, dx, state)`, where `state` is `nothing`
+unless `keeps_state(update!, x, dx)`.
+"""
 function configured(rule, options::Dict{String, Any})
-    keywords = (; (Symbol(name) => value for (name, value) in options)...)
-    return function (x, dx, state)
-        args = applicable(rule, x, dx, state) ? (x, dx, state) : (x, dx)
-        applicable(rule, args...) ||
-            throw(ArgumentError(
-                "the rule takes neither (x, dx) nor (x, dx, state), where x is a $(typeof(x)). " *
-                    "Give it one of those methods, for any AbstractArray.",
-            ))
-        result = rule(args...; keywords...)
-        isnew = result isa AbstractArray &&
-            size(result) == size(x) &&
-            !any(known -> known === result, (x, dx, values(state)...))
-        isnew &&
-            throw(ArgumentError(
-                "the rule returned a new array, which would be lost. " *
-                    "Update in place, as in `x .-= lr .* dx`, and return `x` or `nothing`.",
-            ))
-        return nothing
-    end
+    return FunctionUpdate(rule, (; (Symbol(name) => value for (name, value) in options)...))
+end
+
+struct FunctionUpdate{F, K}
+    rule::F
+    keywords::K
+end
+
+function keeps_state(update::FunctionUpdate, x, dx)
+    hasmethod(update.rule, Tuple{typeof(x), typeof(dx), RuleState}) && return true
+    hasmethod(update.rule, Tuple{typeof(x), typeof(dx)}) && return false
+    throw(ArgumentError(
+        "the rule takes neither (x, dx) nor (x, dx, state), where x is a $(typeof(x)). " *
+            "Give it one of those methods, for any AbstractArray.",
+    ))
+end
+
+function (update::FunctionUpdate)(x, dx, state)
+    result = state === nothing ?
+        update.rule(x, dx; update.keywords...) :
+        update.rule(x, dx, state; update.keywords...)
+    result === nothing || result === x || check_in_place(result, x, dx, state)
+    return nothing
+end
+
+"New weights would be lost, whether they come alone or, as from `Optimisers.update`, with others."
+function check_in_place(@nospecialize(result), x, dx, state)
+    alike = reachable(
+        value -> value isa AbstractArray{<:Number},
+        result;
+        inside = iscontainer,
+    )
+    filter!(array -> size(array) == size(x), alike)
+    known = Any[dx]
+    state === nothing || append!(known, values(state))
+    any(array -> array === x, alike) && return nothing
+    all(array -> any(other -> other === array, known), alike) && return nothing
+    throw(ArgumentError(
+        "the rule returned a new array, which would be lost. " *
+            "Update in place, as in `x .-= lr .* dx`, and return `x` or `nothing`.",
+    ))
 end
 
 function check_option(@nospecialize(rule), name::String)
@@ -51,8 +84,7 @@ function check_option(@nospecialize(rule), name::String)
     throw(ArgumentError("the rule has no option `$name`. Leave it out, or $cure."))
 end
 
-"The name of `rule`, its options, and a function from a parameter group to its update."
-function update_rule(@nospecialize(given), names::Tuple)
+function checked_rule(@nospecialize(given), names::Tuple)
     rule = julia_value(given, "the rule")
     if rule isa Type || rule_name(rule) == "function" && isempty(methods(rule))
         throw(ArgumentError(
@@ -61,7 +93,7 @@ function update_rule(@nospecialize(given), names::Tuple)
         ))
     end
     foreach(name -> check_option(rule, name), names)
-    return rule_name(rule), own_options(rule), group -> group_update(rule, group)
+    return rule
 end
 
 function group_update(@nospecialize(rule), group::Dict)
@@ -71,31 +103,17 @@ function group_update(@nospecialize(rule), group::Dict)
         takes_option(rule, name) &&
             (options[name] = value isa Handle ? Array(value) : value)
     end
-    update! = configured(rule, options)
-    return (x, dx, state) -> state_changes(update!, x, dx, state)
+    return configured(rule, options)
 end
 
-"Run `update!`, and list the entries of the state that it set, and those that it removed."
-function state_changes(update!, x, dx, received::Dict)
-    state = RuleState(received)
-    update!(x, dx, state)
-    changed = Any[
-        (key, value)
-        for (key, value) in state
-        if value !== get(received, key, missing)
-    ]
-    for (key, value) in changed
-        isstorable(value) ||
-            throw(ArgumentError(
-                "the state's entry \"$key\" is a $(typeof(value)), which a checkpoint cannot hold. " *
-                    "Keep numeric arrays, numbers, strings and `nothing` there, each under its own key.",
-            ))
-    end
-    return changed, Any[key for key in keys(received) if !haskey(state, key)]
-end
-
-function isstorable(@nospecialize(value))
-    value isa AbstractArray && return is_tensor_eltype(eltype(value))
-    return value isa Union{Nothing, String} ||
-        value isa Real && is_tensor_eltype(typeof(value))
+function check_storable(key::String, @nospecialize(value))
+    storable = value isa AbstractArray ?
+        is_tensor_eltype(eltype(value)) :
+        value isa Union{Nothing, String} ||
+            value isa Number && is_tensor_eltype(typeof(value))
+    storable && return nothing
+    throw(ArgumentError(
+        "the state's entry \"$key\" is a $(typeof(value)), which a checkpoint cannot hold. " *
+            "Keep numeric arrays, numbers, strings and `nothing` there, each under its own key.",
+    ))
 end

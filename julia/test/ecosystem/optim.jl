@@ -47,6 +47,57 @@ include("../helpers.jl")
         @test Optim.minimum(result) == fg(0.0, nothing, Optim.minimizer(result))
     end
 
+    @testset "L-BFGS over many batches" begin
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        batches = [(x[:, part], y[:, part]) for part in (1:8, 9:32)]
+        problem = NLSolversBase.only_fg!(PyBridge.fg!(obj; batches))
+        result = optimize(problem, Float64.(obj.parameters), LBFGS())
+        @test Optim.minimizer(result) ≈ [2, -3, 0.5] atol = 1.0e-5
+    end
+
+    @testset "update! writes through $name" for (name, parts) in (
+            "named parts" => obj -> (obj.named_parameters, obj.named_gradients),
+            "views" =>
+                obj -> map(
+                    v -> (view(v, 1:2), view(v, 3:3)),
+                    (obj.parameters, obj.gradient),
+                ),
+            "a reshaped view" =>
+                obj -> map(
+                    v -> reshape(view(v, 1:3), 1, 3),
+                    (obj.parameters, obj.gradient),
+                ),
+        )
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        weights, gradients = parts(obj)
+        obj(x, y)
+        Optimisers.update!(Optimisers.setup(Descent(0.5f0), weights), weights, gradients)
+        @test obj.parameters == [1, 2, 3] - obj.gradient / 2
+    end
+
+    @testset "a named state can be adjusted, frozen and given other rules" begin
+        obj = Objective(
+            fixtures.linear_model(),
+            model -> model.weight.sum().add(model.bias.sum()),
+        )
+        obj()
+        state = Optimisers.setup(Descent(9.0), obj.named_parameters)
+        step!() = Optimisers.update!(state, obj.named_parameters, obj.named_gradients)
+        Optimisers.adjust!(state, 1.0)
+        Optimisers.adjust!(state["bias"]; eta = 2.0)
+        @test step!() === (state, obj.named_parameters)
+        @test obj.parameters == [0, 1, 1]
+        Optimisers.freeze!(state)
+        step!()
+        Optimisers.thaw!(state)
+        state = Optimisers.adjust(state; eta = 3.0)
+        state["bias"] = Optimisers.setup(Descent(5.0), obj.named_parameters["bias"])
+        step!()
+        @test obj.parameters == [-3, -2, -4]
+        _, copies = Optimisers.update(state, obj.named_parameters, obj.named_gradients)
+        @test (copies["bias"], obj.parameters[3]) == ([-9], -4)
+    end
+
     @testset "Adam tracks torch's, and the model's own weights change" begin
         model, reference = fixtures.linear_model(), fixtures.linear_model()
         obj = Objective(model, fixtures.squared_error)

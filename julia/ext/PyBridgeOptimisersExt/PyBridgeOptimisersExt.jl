@@ -1,4 +1,4 @@
-"Optimisers.jl's rules under `pybridge.JuliaOptimizer`."
+"Optimisers.jl's rules under `pybridge.JuliaOptimizer`, and on an `Objective`'s handles."
 module PyBridgeOptimisersExt
 
 using Optimisers: Optimisers, AbstractRule, OptimiserChain
@@ -102,20 +102,56 @@ function restore(flat, path::String, example::NamedTuple{names}) where {names}
     ))
 end
 
-function PyBridge.configured(given::AbstractRule, options::Dict{String, Any})
-    rule = adjusted(given, options)
-    return function (x, dx, flat)
-        state = if isempty(flat)
-            Optimisers.init(rule, x)
-        else
-            restore(flat, "", Optimisers.init(rule, zeros(eltype(x), map(_ -> 1, size(x)))))
-        end
-        # Any type of state, since a rule may replace borrowed arrays with new ones.
-        leaf = Optimisers.Leaf{typeof(rule), Any}(rule, state, false)
-        _, updated = Optimisers.update!(leaf, x, dx)
-        updated === x || (x .= updated) # only a `DenseArray` is updated in place
-        return store!(flat, "", leaf.state)
+"A rule's state for a tiny array like `x`, which shows its form."
+example_state(rule, x) = Optimisers.init(rule, zeros(eltype(x), map(_ -> 1, size(x))))
+
+PyBridge.takes_float32(::AbstractRule) = true
+
+function PyBridge.state_fault(
+    rule::AbstractRule,
+    sizes::PyBridge.RuleState,
+    T::Type,
+    size::Dims,
+)
+    ordinary = all(value -> !(value isa Tuple) || value == size, values(sizes))
+    expected = PyBridge.RuleState()
+    store!(
+        expected,
+        "",
+        Optimisers.init(rule, zeros(T, ordinary ? map(_ -> 1, size) : size)),
+    )
+    for (key, example) in expected
+        haskey(sizes, key) || return "the state has no entry \"$key\""
+        found = sizes[key]
+        fits = example isa AbstractArray ?
+            found isa Tuple &&
+                (ordinary || isempty(example) || found == Base.size(example)) :
+            !(example isa Number) || found isa Union{Number, Tuple}
+        fits || return "the state's entry \"$key\" is of another shape or type"
     end
+    return nothing
 end
+
+struct RuleUpdate{R}
+    rule::R
+end
+
+function PyBridge.configured(given::AbstractRule, options::Dict{String, Any})
+    return RuleUpdate(adjusted(given, options))
+end
+
+PyBridge.keeps_state(update::RuleUpdate, x, dx) = !(update.rule isa Optimisers.Descent)
+
+function (update::RuleUpdate)(x, dx, flat)
+    (; rule) = update
+    is_new = flat === nothing || isempty(flat)
+    state = is_new ? Optimisers.init(rule, x) : restore(flat, "", example_state(rule, x))
+    state, change = Optimisers.apply!(rule, state, x, dx)
+    change isa Optimisers.Zero || (x .= x .- change)
+    flat === nothing || store!(flat, "", state)
+    return nothing
+end
+
+include("handles.jl")
 
 end

@@ -1,0 +1,136 @@
+"""Undoing what a step did to running statistics, with no copy of a buffer that it only reads.
+
+A small buffer is simply copied. A large one is copied by torch at its first write, if torch owns
+its memory. One on a NumPy array or in a mapped file is copied once a step is seen to write it.
+Buffers that are not persistent are masks and caches, and are left alone.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._moving import has_its_memory, is_dense, is_held_once
+
+_SMALL = 2**18  # bytes
+
+_address = getattr(torch._C, "_data_address", None)  # unlike `data_ptr`, it forces no copy
+_COPIES_ON_WRITE = _address is not None and all(
+    hasattr(torch.Tensor, name) for name in ("_lazy_clone", "_use_count")
+)
+
+Key = tuple[int, str]  # a module's id, and the buffer's name in it
+
+
+class History:
+    """What the steps so far have shown about a model's large buffers."""
+
+    def __init__(self) -> None:
+        self.written: set[Key] = set()
+        self.checked: set[tuple[Key, bool]] = set()  # with the module's mode
+
+
+class Saved(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: torch.Tensor
+    values: torch.Tensor | None
+
+    def is_current(self) -> bool:
+        return self.module._buffers.get(self.name) is self.buffer and self.has_its_values()
+
+    def has_its_values(self) -> bool:
+        buffer, values = self.buffer, self.values
+        if values is None:
+            return True
+        if buffer.shape != values.shape:
+            return False
+        is_lazy = _address and buffer.nbytes > _SMALL and _address(buffer) == _address(values)
+        return is_lazy or torch.equal(buffer, values)
+
+    def restore(self) -> None:
+        self.module._buffers[self.name] = self.buffer
+        if self.values is None or self.has_its_values():
+            return
+        if self.buffer.shape == self.values.shape:
+            self.buffer.detach().copy_(self.values)
+        else:
+            self.buffer.data = self.values.clone()
+
+
+class BufferCheckpoint:
+    def __init__(self, modules: Iterable[nn.Module], history: History) -> None:
+        self._history = history
+        self._watched: list[tuple[Saved, int, Fingerprint | None]] = []
+        self.saved = [
+            Saved(module, name, buffer, buffer.detach().clone())
+            if buffer.nbytes <= _SMALL
+            else self._save_large(module, name, buffer)
+            for module in modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            and buffer.layout is torch.strided
+            and name not in module._non_persistent_buffers_set
+            and _can_be_read(buffer)
+        ]
+
+    def _save_large(self, module: nn.Module, name: str, buffer: torch.Tensor) -> Saved:
+        key, history = (id(module), name), self._history
+        if key in history.written or not _COPIES_ON_WRITE or not is_dense(buffer):
+            return Saved(module, name, buffer, buffer.detach().clone())
+        saved, fingerprint = Saved(module, name, buffer, _lazy_copy(buffer)), None
+        if saved.values is None and (key, module.training) not in history.checked:
+            fingerprint = Fingerprint([buffer])  # a write through `.data` leaves the version alone
+        self._watched.append((saved, _version(buffer), fingerprint))
+        return saved
+
+    def learn(self) -> list[str]:
+        """Note which large buffers were written, and name those of them that have no copy."""
+        lost = []
+        for saved, version, fingerprint in self._watched:
+            key = id(saved.module), saved.name
+            is_intact = version == _version(saved.buffer) and saved.has_its_values()
+            if fingerprint is not None:
+                self._history.checked.add((key, saved.module.training))
+                is_intact = is_intact and fingerprint.matches([saved.buffer])
+            if not is_intact:
+                self._history.written.add(key)
+                lost += [saved.name] * (saved.values is None)
+        self._watched.clear()
+        return lost
+
+    def restore(self) -> None:
+        lost = self.learn()
+        for saved in self.saved:
+            saved.restore()
+        if lost:
+            warnings.warn(
+                f"the buffer {lost[0]!r} was written by a step that had to be undone, and keeps "
+                "that write: it is large, and its memory is not torch's own. Later steps copy it "
+                "first. To protect it from the start, register a clone() of it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _can_be_read(buffer: torch.Tensor) -> bool:
+    if not is_dense(buffer):
+        return True
+    return buffer.untyped_storage().nbytes() == buffer.nbytes or has_its_memory(buffer)
+
+
+def _version(buffer: torch.Tensor) -> int:
+    return 0 if buffer.is_inference() else buffer._version
+
+
+def _lazy_copy(buffer: torch.Tensor) -> torch.Tensor | None:
+    # The first write moves the buffer, which NumPy, Julia or another consumer must not be using.
+    if not buffer.untyped_storage().resizable() or not is_held_once(buffer):
+        return None
+    try:
+        return buffer.detach()._lazy_clone()
+    except RuntimeError:  # its allocator cannot do this
+        return None

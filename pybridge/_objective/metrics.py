@@ -1,0 +1,37 @@
+"""What a loss may return beside its value."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pybridge._report.letting_go import map_tensors
+
+
+def split(result: Any) -> tuple[Any, Any]:
+    """The loss, and its metrics or None. They hold no graph and no device."""
+    if not (isinstance(result, tuple) and len(result) == 2):
+        return result, None
+    return result[0], map_tensors(result[1], _plain)
+
+
+def _plain(tensor: torch.Tensor) -> Any:
+    return tensor.item() if tensor.ndim == 0 else tensor.detach().to("cpu", copy=True)
+
+
+def blend(mean: Any, new: Any, share: float) -> Any:
+    """`new`, with each number replaced by its running mean, of which it makes up `share`."""
+    if isinstance(mean, (int, float, complex)) and isinstance(new, (int, float, complex)):
+        return mean if mean == new else mean * (1 - share) + new * share
+    if isinstance(mean, Mapping) and isinstance(new, dict):
+        for key in new.keys() & mean.keys():
+            new[key] = blend(mean[key], new[key], share)
+    elif isinstance(new, (tuple, list)) and type(mean) is type(new) and len(mean) == len(new):
+        items = [blend(old, item, share) for old, item in zip(mean, new, strict=True)]
+        return type(new)(*items) if hasattr(new, "_fields") else type(new)(items)
+    return new
+
+
+def for_julia(metrics: Any) -> Any:
+    """Julia has bfloat16 only with a package."""
+    return map_tensors(metrics, lambda t: t.float() if t.dtype == torch.bfloat16 else t)

@@ -1,0 +1,134 @@
+"""A torch optimiser whose update runs in Julia. Julia's side is `optimizer.jl`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from pybridge import _runtime
+from pybridge._calls import JuliaValue
+from pybridge._errors import JuliaError
+from pybridge._optimizer import checkpoints
+from pybridge._optimizer.staging import Staging
+
+
+class JuliaOptimizer(torch.optim.Optimizer):
+    """A ``torch.optim.Optimizer`` whose update rule is written in Julia.
+
+    Args:
+        params: Parameters or parameter groups, as for any torch optimiser.
+        rule: An Optimisers.jl rule, or a function that updates one parameter in place:
+            ``rule(x, dx; options...)`` or ``rule(x, dx, state; options...)``. `state` is a
+            ``Dict{String,Any}`` of arrays and numbers that lasts from step to step.
+        **options: Defaults for the groups. A function gets those that it declares as keywords.
+            An Optimisers.jl rule has its own fields as options, with torch's names for ``eta``
+            (``lr``), ``beta`` (``betas``), ``epsilon`` (``eps``) and ``lambda``
+            (``weight_decay``).
+
+    The state lives in torch tensors. Parameters that Julia cannot reach are copied to the host
+    and back at each step, and their state stays on the host. A rule gets float16 and bfloat16
+    parameters as Float32, so their state is in float32.
+    """
+
+    __module__ = "pybridge"
+
+    def __init__(self, params: ParamsT, rule: Any, **options: Any) -> None:
+        if isinstance(rule, torch.Tensor) or not (callable(rule) or isinstance(rule, JuliaValue)):
+            raise TypeError(
+                f"the rule must be a Julia value, not a {type(rule).__name__}. Make one with "
+                'pybridge.seval, as in seval("using Optimisers; Adam()").'
+            )
+        self._name, own, self._widens, self._step_all, self._find_fault = _runtime.request(
+            "update_rule", rule, tuple(options)
+        )
+        super().__init__(params, own | options)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, after calling `closure` if it is given."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        groups, state = [], self.state
+        parameters: list[torch.Tensor] = []
+        for group in self.param_groups:
+            members = tuple([p for p in group["params"] if p.grad is not None])
+            groups.append((_options(group), members, tuple([state[p] for p in members])))
+            parameters += members
+        # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
+        torch.autograd.graph.increment_version(parameters)
+        with torch.no_grad():
+            self._step_all(groups, Staging(parameters, self._widens))
+        return loss
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's usual entries, with ``format_version``, the ``rule``'s name and the ``shapes``.
+
+        It holds only tensors and plain values, so it loads with ``weights_only=True``.
+        """
+        return super().state_dict() | {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "rule": self._name,
+            "shapes": [list(parameter.shape) for parameter in self._parameters()],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a `state_dict` of the same kind of rule. A refused one changes nothing."""
+        checkpoints.check_origin(state_dict, self._name)
+        states = checkpoints.states_of(state_dict, self.param_groups)
+        self._check_with_rule(state_dict["param_groups"], states)
+        # torch would cast the state to the parameter's dtype and share the caller's tensors.
+        loaded = {
+            parameter: {key: _copied(value, parameter) for key, value in state.items()}
+            for parameter, state in zip(self._parameters(), states, strict=True)
+            if state is not None
+        }
+        before = self.state, self.param_groups
+        try:
+            super().load_state_dict(state_dict | {"state": {}})
+        except BaseException:
+            self.state, self.param_groups = before
+            raise
+        self.state.update(loaded)
+
+    def _check_with_rule(self, groups: list[dict[str, Any]], states: list[Any]) -> None:
+        outlines = [
+            (
+                {key: _outline(value) for key, value in (state or {}).items()},
+                parameter.is_complex(),
+                tuple(parameter.shape),
+            )
+            for parameter, state in zip(self._parameters(), states, strict=True)
+        ]
+        try:
+            fault = self._find_fault([_options(group) for group in groups], outlines)
+        except JuliaError as error:
+            fault = f"the rule refuses its options ({error.message})"
+        if fault is not None:
+            raise checkpoints.unfit(fault)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a JuliaOptimizer cannot be pickled or copied. Save its state_dict().")
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    """torch allows a learning rate to be a tensor."""
+    return {
+        key: value.item() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+        for key, value in group.items()
+        if key != "params"
+    }
+
+
+def _copied(value: Any, parameter: torch.Tensor) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to("cpu" if parameter.is_cpu else value.device, copy=True)
+
+
+def _outline(value: Any) -> Any:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,84 @@
+"""Checking all of a JuliaOptimizer's checkpoint, before any of it is loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 1
+
+_STORABLE = (torch.Tensor, int, float, complex, str, type(None))
+
+
+def check_origin(saved: Any, rule: str) -> None:
+    required = {"format_version", "state", "param_groups", "rule"}
+    if not isinstance(saved, Mapping) or not required <= saved.keys():
+        raise ValueError(
+            "this is not the state_dict of a JuliaOptimizer. Another optimiser's state "
+            "cannot be continued: load only the model's weights."
+        )
+    if saved["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"this checkpoint has format version {saved['format_version']}, and this pybridge "
+            f"reads version {FORMAT_VERSION}. Upgrade pybridge-jl."
+        )
+    if saved["rule"] != rule:
+        raise ValueError(
+            f"this checkpoint is of the rule {saved['rule']}, not {rule}. "
+            "Make the optimiser with the rule that wrote it."
+        )
+
+
+def unfit(fault: str) -> ValueError:
+    return ValueError(
+        f"this checkpoint is damaged, or is of another model: {fault}. Nothing was loaded. "
+        "Load another, or load only the model's weights."
+    )
+
+
+def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[Any]:
+    """The saved state of each parameter in `groups`, or None for one that has none."""
+    ids = _saved_ids(saved["param_groups"], groups)
+    state = saved["state"]
+    if not isinstance(state, Mapping):
+        raise unfit(f"its state is a {type(state).__name__}, not a dict")
+    if strays := state.keys() - set(ids):
+        raise unfit(f"it has state for {strays.pop()!r}, which is in no parameter group")
+    for index, entries in state.items():
+        if not isinstance(entries, Mapping) or not all(
+            isinstance(key, str) and isinstance(value, _STORABLE) for key, value in entries.items()
+        ):
+            raise unfit(f"the state of parameter {index} is not a dict of tensors and plain values")
+    states = [state.get(index) for index in ids]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    shapes = saved.get("shapes")  # which is optional
+    if isinstance(shapes, list):
+        for index, shape, entries, parameter in zip(ids, shapes, states, parameters, strict=False):
+            now = list(parameter.shape)
+            held = [list(v.shape) for v in (entries or {}).values() if isinstance(v, torch.Tensor)]
+            if held and shape != now and now not in held:  # or it was resized on purpose
+                raise unfit(f"parameter {index} had the shape {shape}, and now has {now}")
+    return states
+
+
+def _saved_ids(saved: Any, groups: list[dict[str, Any]]) -> list[Any]:
+    if not isinstance(saved, (list, tuple)) or not all(
+        isinstance(group, dict) and isinstance(group.get("params"), (list, tuple))
+        for group in saved
+    ):
+        raise unfit("its param_groups are not a list of groups")
+    if len(saved) != len(groups):
+        raise unfit(f"the number of parameter groups is {len(saved)}, not {len(groups)}")
+    for theirs, ours in zip(saved, groups, strict=True):
+        if len(theirs["params"]) != len(ours["params"]):
+            raise unfit(
+                f"a group has {len(theirs['params'])} parameters, not {len(ours['params'])}"
+            )
+        if "lr" in ours and not isinstance(
+            theirs.get("lr", 0), (int, float, torch.Tensor, type(ours["lr"]))
+        ):
+            raise unfit(f"a group's lr is {theirs['lr']!r}")
+    ids = [index for group in saved for index in group["params"]]
+    if not all(isinstance(index, (int, str)) for index in ids):
+        raise unfit("its groups do not list their parameters by number")
+    return ids

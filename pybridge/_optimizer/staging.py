@@ -1,0 +1,51 @@
+"""The parameters that Julia cannot update where they are, which it asks for one at a time."""
+
+from typing import Any
+
+import torch
+
+from pybridge import _runtime
+from pybridge._moving import align, check_memory, is_dense, is_misaligned
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Staging:
+    def __init__(self, parameters: list[torch.Tensor], widens: bool) -> None:
+        self._parameters = parameters
+        self._widens = widens
+        self._shared: dict[torch.device, bool] = {}
+        self._copy: torch.Tensor | None = None
+
+    def fetch(self, parameter: torch.Tensor, state: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+        """The weights and the gradient, in a place and a type that the rule can compute with."""
+        assert parameter.grad is not None
+        if parameter.is_cpu and is_dense(parameter):
+            check_memory(parameter, "a parameter")
+            if is_misaligned(parameter):
+                align(self._parameters)
+        device, dtype = parameter.device, parameter.dtype
+        if device not in self._shared:
+            self._shared[device] = _runtime.shares_memory_of(device)
+        if not self._shared[device]:
+            device = torch.device("cpu")
+        # In bfloat16 0.999 is 1, and in float16 a squared gradient is often 0.
+        widen = self._widens and dtype in _HALF
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                narrow = widen and value.dtype in _HALF  # as in a checkpoint made without widening
+                state[key] = value.to(device, torch.float32 if narrow else value.dtype)
+        dtype = torch.float32 if widen else dtype
+        values = parameter.to(device, dtype)
+        self._copy = None if values is parameter else values
+        return values, parameter.grad.to_dense().to(device, dtype)
+
+    def write_back(self, parameter: torch.Tensor) -> None:
+        if self._copy is not None:
+            parameter.copy_(self._copy)
+            self._copy = None
+
+    @staticmethod
+    def store(state: dict[str, Any], key: str, value: torch.Tensor) -> None:
+        """A copy, since the rule may have given its gradient, or an array that it uses again."""
+        state[key] = value.clone()
