@@ -1,0 +1,1 @@
+"""Models that others wrote, trained through pybridge and by torch.optim.AdamW."""

@@ -1,0 +1,118 @@
+"""Train each model with AdamW in three ways, and compare their losses, peaks and step times.
+
+Each way has a process of its own, for its peak. They take their steps in turns, so that a change in
+the machine's speed reaches them alike.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import trange
+
+from benchmarks import children
+
+HERE = Path(__file__).resolve().parent
+MODELS = {"distilgpt2": "distilgpt2", "unet": "MONAI's UNet", "resnet50": "ResNet-50"}
+WAYS = ("torch", "Objective", "JuliaOptimizer")
+TOLERANCE = 1e-4
+
+
+class Reading(NamedTuple):
+    loss: float
+    seconds: float
+    peak: int
+    baseline: int
+
+
+def race(model: str, steps: int, batch: int | None) -> dict[str, list[Reading]]:
+    environment = children.environment() | children.steady_heap()
+    environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    readings: dict[str, list[Reading]] = {way: [] for way in WAYS}
+    with contextlib.ExitStack() as stack:
+        runners = {
+            way: stack.enter_context(
+                subprocess.Popen(
+                    children.python(HERE / "runner.py", model, way, *([batch] if batch else [])),
+                    env=environment,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                )
+            )
+            for way in WAYS
+        }
+        for _ in trange(steps, desc=MODELS[model], disable=None, leave=False):
+            for way, runner in runners.items():
+                assert runner.stdin and runner.stdout
+                with contextlib.suppress(BrokenPipeError):
+                    runner.stdin.write(b"step\n")
+                if not (line := runner.stdout.readline()):
+                    sys.exit(f"{model} by way of {way} failed; the reason is above.")
+                readings[way].append(Reading(*json.loads(line)))
+    return readings
+
+
+def show(model: str, readings: dict[str, list[Reading]]) -> bool:
+    """Print a row for each way, and say whether the losses agree."""
+    agreed = True
+    for way, ours in readings.items():
+        pairs = list(zip(ours, readings["torch"], strict=True))
+        errors = [abs(a.loss - b.loss) / abs(b.loss) for a, b in pairs]
+        agreed &= all(error <= TOLERANCE for error in errors)
+        last, theirs = pairs[-1]
+        cells = (
+            MODELS[model],
+            way,
+            f"{last.loss:.5f}",
+            f"{max(errors):.1g}",
+            f"{last.baseline / 2**20:,.0f}",
+            f"{last.peak / 2**20:,.0f}",
+            f"{last.peak / theirs.peak:.2f}",
+            f"{statistics.median(a.seconds for a, _ in pairs[1:]):.3g}",
+            f"{statistics.median(a.seconds / b.seconds for a, b in pairs[1:]):.2f}",
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return agreed
+
+
+def show_many_tensors(count: int) -> None:
+    command = children.python(HERE / "many_tensors.py", count)
+    output = subprocess.check_output(command, env=children.environment())
+    work, ours, peer, theirs = json.loads(output)
+    times = f"JuliaOptimizer {1e3 * ours:.2f} ms, {peer} {1e3 * theirs:.2f} ms"
+    print(f"\n{work}: {times}, ratio {ours / theirs:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch", type=int, help="samples in a step, in place of each model's own")
+    parser.add_argument("--tensors", type=int, default=1000, help="for the last line; 0 for none")
+    options = parser.parse_args()
+    if (
+        options.steps < 2
+        or options.tensors < 0
+        or (options.batch is not None and options.batch < 1)
+    ):
+        parser.error("--steps must be at least 2, --batch at least 1, and --tensors not negative")
+    print(
+        "| Model | Way | Last loss | Worst loss error | Baseline MiB | Peak MiB | Ratio "
+        "| Step s | Ratio |\n" + "|---" * 9 + "|",
+        flush=True,
+    )
+    agreed = [show(model, race(model, options.steps, options.batch)) for model in options.models]
+    if options.tensors:
+        show_many_tensors(options.tensors)
+    if not all(agreed):
+        sys.exit(f"a loss differs from torch's by more than {TOLERANCE}, relative")
+
+
+if __name__ == "__main__":
+    main()
