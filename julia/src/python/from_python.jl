@@ -92,11 +92,12 @@ end
 "A handle that, if it goes on to be an Objective's batch, brings the tensor's graph along."
 function borrow_argument(ptr::PyPtr)
     handle = borrow_from(ptr, current_scope())
-    handle isa Handle || return handle
-    lease = getfield(handle, :lease)::Lease
-    lease.object == NULL && return handle # it is not torch's
-    if identity_of(checked(CPython.PyObject_GetAttr(ptr, TORCH[].requires_grad))) == py.True
-        lease.origin = checked(CPython.PyWeakref_NewRef(ptr, NULL))
+    torch = TORCH[]
+    torch.Tensor != NULL && isinstance(ptr, torch.Tensor) || return handle
+    requires_grad = identity_of(checked(CPython.PyObject_GetAttr(ptr, torch.requires_grad)))
+    # In this order, since testing a type that is not inferred costs half as much as the borrow.
+    if requires_grad == py.True && handle isa Handle
+        handle.lease.origin = checked(CPython.PyWeakref_NewRef(ptr, NULL))
     end
     return handle
 end
