@@ -94,6 +94,12 @@ def compiled(folder, backend):
     return torch.compile(gpt2(folder), backend=backend)
 
 
+def compiled_by_inductor(folder):
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch cannot compile transformers' models")
+    return compiled(folder, "inductor")
+
+
 @pytest.mark.parametrize(
     ("make", "loss", "tolerance"),
     [
@@ -104,7 +110,7 @@ def compiled(folder, backend):
         pytest.param(lambda f: checkpointed(f, False), next_token, 1e-5, id="checkpointed"),
         pytest.param(lambda f: checkpointed(f, True), next_token, 1e-5, id="reentrant"),
         pytest.param(unet, segmentation, 1e-5, id="monai"),
-        slow(lambda f: compiled(f, "inductor"), next_token, 1e-5, id="compiled"),
+        slow(compiled_by_inductor, next_token, 1e-5, id="compiled"),
     ],
 )
 def test_both_paths_have_torchs_losses(make, loss, tolerance, folder):
