@@ -19,11 +19,14 @@ function adamw_update!(
     weight_decay,
 ) where {T}
     β₁, β₂, ϵ = 0.9, 0.999, 1.0e-8
-    mean .= fma.(T(1 - β₁), dx .- mean, mean)
-    square .= fma.(T(1 - β₂) .* dx, dx, T(β₂) .* square)
     shrink, rate, scale = T(1 - lr * weight_decay), T(lr / (1 - β₁^t)), T(sqrt(1 - β₂^t))
-    # With `abs`, `sqrt` cannot throw, and the loop is vectorised.
-    x .= shrink .* x .- rate .* mean ./ (sqrt.(abs.(square)) ./ scale .+ T(ϵ))
+    # One pass over memory, where broadcasts would take three.
+    @inbounds @simd for i in eachindex(x, dx, mean, square)
+        m = mean[i] = fma(T(1 - β₁), dx[i] - mean[i], mean[i])
+        v = square[i] = fma(T(1 - β₂) * dx[i], dx[i], T(β₂) * square[i])
+        # With `abs`, `sqrt` cannot throw, and the loop is vectorised.
+        x[i] = shrink * x[i] - rate * m / (sqrt(abs(v)) / scale + T(ϵ))
+    end
     return nothing
 end
 
