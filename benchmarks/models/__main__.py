@@ -1,12 +1,13 @@
 """Train each model with AdamW in three ways, and compare their losses, peaks and step times.
 
-Each way has a process of its own, for its peak. They take their steps in turns, so that a change in
-the machine's speed reaches them alike.
+Each way has a process of its own, for its peak. They take each step at once on one core, and are timed
+in CPU time, so that a change in the machine's speed reaches them alike.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -47,11 +48,15 @@ def race(model: str, steps: int, batch: int | None) -> dict[str, list[Reading]]:
             )
             for way in WAYS
         }
-        for _ in trange(steps, desc=MODELS[model], disable=None, leave=False):
-            for way, runner in runners.items():
-                assert runner.stdin and runner.stdout
+        for step in trange(steps, desc=MODELS[model], disable=None, leave=False):
+            for runner in runners.values():
+                assert runner.stdin
+                if step == 1 and hasattr(os, "sched_setaffinity"):  # the first is not timed
+                    os.sched_setaffinity(runner.pid, {min(os.sched_getaffinity(0))})
                 with contextlib.suppress(BrokenPipeError):
                     runner.stdin.write(b"step\n")
+            for way, runner in runners.items():
+                assert runner.stdout
                 if not (line := runner.stdout.readline()):
                     sys.exit(f"{model} by way of {way} failed; the reason is above.")
                 readings[way].append(Reading(*json.loads(line)))
