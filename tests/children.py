@@ -43,6 +43,12 @@ def need_saved_tensors():
         pytest.skip("this torch does not show what a graph has saved")
 
 
+def need_monai():
+    if not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI 1.6 imports torch.jit.interface, which this torch lacks")
+    return pytest.importorskip("monai")
+
+
 def slow_after_first(values):
     return [values[0], *map(slow, values[1:])]
 

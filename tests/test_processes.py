@@ -246,7 +246,7 @@ def test_a_child_forked_before_the_start_has_a_julia_of_its_own():
     code = """
     import os, pybridge
     child = os.fork()
-    print(pybridge.seval("GC.gc(); getpid()") == os.getpid(), flush=True)
+    os.write(1, b"%r " % (pybridge.seval("GC.gc(); getpid()") == os.getpid()))
     if child:
         print(os.wait()[1])
     """

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from children import EXAMPLES, ROOT, final_loss, run, run_julia
+from children import EXAMPLES, ROOT, final_loss, need_monai, run, run_julia
 
 TEXT = ROOT / "LICENSE"
 
@@ -43,8 +43,8 @@ def test_fine_tuning_lowers_the_held_out_loss_and_saves_the_model(first, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["python", "julia"])
 def test_segmenting_learns_and_draws(first, tmp_path):
-    for name in ("monai", "nilearn"):
-        pytest.importorskip(name)
+    need_monai()
+    pytest.importorskip("nilearn")
     picture = tmp_path / "new/brain.png"
     if first == "python":
         done = from_python("segment", "--steps=60", "--size=32", f"--out={picture}")

@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 import torch
-from children import EXAMPLES, slow
+from children import EXAMPLES, need_monai, slow
 
 import pybridge
 from pybridge import JuliaError, JuliaOptimizer, Objective, seval
@@ -53,8 +53,7 @@ def next_token(model):
 
 
 def unet(_folder):
-    nets = pytest.importorskip("monai.networks.nets")
-    return nets.UNet(3, 1, 2, (3, 5), (2,), num_res_units=1, bias=False)
+    return need_monai().networks.nets.UNet(3, 1, 2, (3, 5), (2,), num_res_units=1, bias=False)
 
 
 def segmentation(model):
