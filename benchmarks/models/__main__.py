@@ -1,7 +1,7 @@
 """Train each model with AdamW in three ways, and compare their losses, peaks and step times.
 
-Each way has a process of its own, for its peak. They take each step at once on one core, and are timed
-in CPU time, so that a change in the machine's speed reaches them alike.
+Each way has a process of its own, for its peak. They take each step at once on one core, and are
+timed in CPU time, so that a change in the machine's speed reaches them alike.
 """
 
 import argparse
