@@ -203,8 +203,11 @@ def in_parallel(f, items, workers=2):
         return list(pool.map(f, items))
 
 
-def interrupt_when_ready(command, env, *, times):
-    """Send Ctrl-C soon after each line "ready". The child must ask `times` times, and exit well."""
+def interrupt_when_ready(command, env, *, times, again_after=None):
+    """Send Ctrl-C soon after each line "ready". The child must ask `times` times, and exit well.
+
+    The line `again_after` says that a press was dropped, and gets another.
+    """
     child = subprocess.Popen(
         list(map(str, command)),
         env={name: str(value) for name, value in (os.environ | env).items()},
@@ -218,11 +221,11 @@ def interrupt_when_ready(command, env, *, times):
     try:
         for line in child.stdout:
             output.append(line)
-            if line == "ready\n":
+            if line.rstrip() in ("ready", again_after):
                 # Julia takes presses that come faster than this as an order to force its way out.
                 time.sleep(delays.uniform(0.5, 0.7))
                 child.send_signal(signal.SIGINT)
-                sent += 1
+                sent += line == "ready\n"
         assert (child.wait(), sent) == (0, times), "".join(output)[-6000:]
     finally:
         watchdog.cancel()

@@ -115,7 +115,9 @@ def test_exit_with_live_handles_again(host, case):
     ],
 )
 def test_ctrl_c_in_a_julia_loop(host, threads):
-    interrupt_when_ready(*launch(host, "interrupts", threads), times=10)
+    # Julia drops a press that comes during one of its own collections, if a finalizer runs next.
+    dropped = "error in running finalizer: InterruptException()"
+    interrupt_when_ready(*launch(host, "interrupts", threads), times=10, again_after=dropped)
 
 
 @pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
