@@ -1,6 +1,7 @@
 """A gradient is torch's, or there is an error or a warning."""
 
 import copy
+import sys
 
 import numpy
 import pytest
@@ -39,6 +40,35 @@ def test_julia_may_read_a_weight_by_pointer_in_the_loss_and_write_it_afterwards(
     assert objective() == 6 * 18
     seval("w -> w .= 1")(model.weight)
     assert objective() == 2 * 2
+
+
+def test_julia_may_write_the_weights_after_ctrl_c_anywhere_in_a_pass():
+    model, fill = line(3), seval("w -> w .= 1")
+    objective = Objective(model, lambda model: model.weight.sum())
+    objective()  # so that each later pass makes the same calls
+    places = 0
+
+    def press(frame, event, _arg):
+        nonlocal left
+        # Python raises an interrupt as a function starts, and as a C function returns.
+        if event in ("call", "c_return") and frame.f_globals["__name__"].endswith(".guard"):
+            left -= 1
+            if left < 0:
+                raise KeyboardInterrupt
+
+    while True:
+        left = places
+        sys.setprofile(press)
+        try:
+            objective()
+            break
+        except KeyboardInterrupt:
+            places += 1
+        finally:
+            sys.setprofile(None)
+        fill(model.weight)
+    assert places > 0
+    assert objective() == 2
 
 
 @every_storage

@@ -92,10 +92,9 @@ class Bound:
         parameters = self.flat.parameters
         grads = [parameter.grad for parameter in parameters]
         version = self.parameters.flat._version
-        try:
-            for parameter in parameters:
-                parameter.grad = None  # as after `zero_grad()`, should the loss call backward
-            with self.guard, torch.set_grad_enabled(differentiate is not None):
+
+        def both_passes() -> tuple[torch.Tensor, Any]:
+            with torch.set_grad_enabled(differentiate is not None):
                 loss, extras = metrics.split(self.loss(self.model, *batch.args, **batch.keywords))
                 check_loss(loss, needs_graph=differentiate is not None)
                 if differentiate is not None:
@@ -103,6 +102,12 @@ class Bound:
                     with torch.autograd.set_multithreading_enabled(False):
                         differentiate(loss)
                     self._check_unwritten(version)
+            return loss, extras
+
+        try:
+            for parameter in parameters:
+                parameter.grad = None  # as after `zero_grad()`, should the loss call backward
+            loss, extras = self.guard.frozen_during(both_passes)
             if differentiate == self.backward:
                 grads = []
             return float(loss.item()), extras

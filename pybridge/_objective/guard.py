@@ -5,12 +5,14 @@ They are set in place, since two calls into Julia cost a tenth of a tiny model's
 
 import ctypes
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from pybridge import _runtime
 
+_T = TypeVar("_T")
 _Range = ctypes.c_size_t * 2
 
 
@@ -27,7 +29,6 @@ class Guard:
         self._range = (start, start + weights.nbytes) if weights.is_cpu else (0, 0)
         self.frozen, self.watched, self.retired = (ctypes.c_bool() for _ in range(3))
         self.watched.value = True
-        self._outer: list[tuple[bool, Any]] = []
 
     def share_with(self, lease: Any, addresses: tuple[int, int, int]) -> None:
         ours = self.frozen, self.watched, self.retired
@@ -38,15 +39,13 @@ class Guard:
             new.value = old.value
         self._lease = lease  # which keeps the flags' memory
 
-    def __enter__(self) -> None:
-        """Freeze the flat vector, and every handle on the model's weights."""
-        outer = _frozen_range()[:] if _runtime.can_enter() else None
-        self._outer.append((self.frozen.value, outer))
-        self.frozen.value = True
-        if outer is not None:
-            _frozen_range()[:] = self._range
-
-    def __exit__(self, *_error: object) -> None:
-        self.frozen.value, outer = self._outer.pop()
-        if outer is not None:
-            _frozen_range()[:] = outer
+    def frozen_during(self, function: Callable[[], _T]) -> _T:
+        """Freeze the flat vector, and every handle on the model's weights, around `function()`."""
+        span = _frozen_range() if _runtime.can_enter() else _Range()
+        outer = self.frozen.value, span[:]
+        try:
+            self.frozen.value, span[:] = True, self._range
+            return function()
+        finally:
+            # With no call, not even to an `__exit__`: Ctrl-C could land there and skip the thaw.
+            self.frozen.value, span[:] = outer
