@@ -34,6 +34,19 @@ def test_a_write_between_the_passes_is_an_error(write, error):
         objective()
 
 
+def test_a_julia_that_starts_in_the_loss_cannot_write_the_weights_until_it_ends():
+    code = """
+    import pytest, torch, pybridge
+    model = torch.nn.Linear(2, 1)
+    fill = lambda model: pybridge.seval("w -> w .= 1")(model.weight)
+    with pytest.raises(pybridge.JuliaError, match="between its forward and backward"):
+        pybridge.Objective(model, fill)()
+    fill(model)
+    print(model.weight.tolist())
+    """
+    assert run_warm(code).stdout.strip() == "[[1.0, 1.0]]"
+
+
 def test_julia_may_read_a_weight_by_pointer_in_the_loss_and_write_it_afterwards():
     model, product = line(3), seval("w -> only(w' * w)")
     objective = Objective(model, lambda model: model.weight.sum() * product(model.weight))

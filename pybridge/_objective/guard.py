@@ -5,6 +5,7 @@ They are set in place, since two calls into Julia cost a tenth of a tiny model's
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,9 +17,24 @@ _T = TypeVar("_T")
 _Range = ctypes.c_size_t * 2
 
 
+class _Frozen(threading.local):
+    """The addresses that Julia may not write. It reads only those of the thread that owns it."""
+
+    def __init__(self) -> None:
+        self.span: Any = _Range()
+
+
+_frozen = _Frozen()
+
+
 @functools.cache
-def _frozen_range() -> Any:
-    return _Range.from_address(_runtime.request("frozen_range"))
+def _share_span() -> None:
+    theirs = _Range.from_address(_runtime.request("frozen_range"))
+    theirs[:] = _frozen.span[:]
+    _frozen.span = theirs
+
+
+_runtime.after_start.append(_share_span)  # a loss may be what starts Julia
 
 
 class Guard:
@@ -41,11 +57,12 @@ class Guard:
 
     def frozen_during(self, function: Callable[[], _T]) -> _T:
         """Freeze the flat vector, and every handle on the model's weights, around `function()`."""
-        span = _frozen_range() if _runtime.can_enter() else _Range()
-        outer = self.frozen.value, span[:]
+        if _runtime.can_enter():
+            _share_span()
+        outer = self.frozen.value, _frozen.span[:]
         try:
-            self.frozen.value, span[:] = True, self._range
+            self.frozen.value, _frozen.span[:] = True, self._range
             return function()
         finally:
             # With no call, not even to an `__exit__`: Ctrl-C could land there and skip the thaw.
-            self.frozen.value, span[:] = outer
+            self.frozen.value, _frozen.span[:] = outer
