@@ -3,26 +3,27 @@
 Importing this package starts nothing. Julia starts at the first call that needs it.
 """
 
+import importlib as _importlib
 import typing as _typing
 
-from pybridge._autograd import differentiable
-from pybridge._calls import include, seval
+from pybridge import _import_guard
+from pybridge._calls import include, nogil, seval
 from pybridge._errors import JuliaError, SetupError
-from pybridge._governor.out_of_memory import retry_on_oom
 from pybridge._governor.pressure import govern, maybe_reclaim, reclaim
-from pybridge._hosts import import_guard as _import_guard
 from pybridge._isolated import isolated
+from pybridge._memory.trees import to_host
 from pybridge._objective import Objective
-from pybridge._ownership import keep, scope, stats
+from pybridge._ownership import keep, scope, stats, trace
+from pybridge._recovery import retry_on_oom
 from pybridge._report.leaks import assert_no_leaks
-from pybridge._report.letting_go import release, to_host
 from pybridge._report.notebook import load_ipython_extension as load_ipython_extension
 from pybridge._report.recorder import Recorder
 from pybridge._report.report import report
-from pybridge._report.tracing import trace
 
 if _typing.TYPE_CHECKING:
+    from pybridge._autograd.julia_operation import differentiable
     from pybridge._optimizer import JuliaOptimizer
+    from pybridge._release import release
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "isolated",
     "keep",
     "maybe_reclaim",
+    "nogil",
     "reclaim",
     "release",
     "report",
@@ -52,14 +54,19 @@ __all__ = [
 
 _import_guard.install()
 
+# Loaded on first use, since they import torch.
+_LATER = {
+    "JuliaOptimizer": "_optimizer",
+    "differentiable": "_autograd.julia_operation",
+    "release": "_release",
+}
+
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "JuliaOptimizer":
+        if name not in _LATER:
             raise AttributeError(f"module 'pybridge' has no attribute {name!r}")
-        from pybridge._optimizer import JuliaOptimizer  # on first use, since it imports torch
-
-        return JuliaOptimizer
+        return getattr(_importlib.import_module(f"pybridge.{_LATER[name]}"), name)
 
 
 def __dir__() -> list[str]:

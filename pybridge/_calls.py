@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pybridge import _runtime
+from pybridge import _gate
 
 
 def seval(code: str) -> Any:
@@ -23,7 +23,7 @@ def seval(code: str) -> Any:
         raise TypeError(
             f"seval takes code as a str, not a {type(code).__name__}. For a file, use include."
         )
-    return _runtime.request("seval", code)
+    return _gate.request("evaluate_code", code)
 
 
 def include(path: str | os.PathLike[str]) -> Any:
@@ -31,7 +31,18 @@ def include(path: str | os.PathLike[str]) -> Any:
     file = Path(path).absolute()
     if not file.is_file():
         raise FileNotFoundError(f"cannot include {file}: there is no such file. Check the path.")
-    return _runtime.request("include", str(file))
+    return _gate.request("evaluate_file", str(file))
+
+
+def nogil(f: Any) -> Any:
+    """A callable that runs the Julia function `f` while Python's other threads run.
+
+    Its arguments' memory stays valid until it returns. It may call Python through pybridge, which
+    takes the GIL back for that call, but through PythonCall only inside ``PythonCall.GIL.@lock``.
+    """
+    if not callable(f):
+        raise TypeError(f"nogil takes a Julia function, not a {type(f).__name__}. Use seval.")
+    return _gate.request("nogil_for_python", f)
 
 
 class JuliaValue:
@@ -41,13 +52,13 @@ class JuliaValue:
 
     def __init__(self, token: int) -> None:
         self._token = token
-        self._give_back = functools.partial(_runtime.give_back_function(), token)
+        self._give_back = functools.partial(_gate.give_back, token)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _runtime.enter().call(self._token, args, kwargs)
+        return _gate.thread.call(self._token, args, kwargs)
 
     def __repr__(self) -> str:
-        shown = _runtime.request("repr", self) if _runtime.can_enter() else "value"
+        shown = _gate.request("describe", self) if _gate.can_enter() else "value"
         return f"<Julia {shown}>"
 
     # With no Python frame, in which Ctrl-C would be raised, printed and lost.

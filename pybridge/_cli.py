@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from pybridge import __version__
 from pybridge._errors import SetupError
-from pybridge._hosts.doctor import doctor
-from pybridge._hosts.install import setup
 from pybridge._hosts.locate import package_folder
+from pybridge._setup.doctor import doctor
+from pybridge._setup.install import setup
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pybridge._report.letting_go import to_host
+from pybridge._memory.trees import to_host
 
 T = TypeVar("T")
 

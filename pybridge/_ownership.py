@@ -1,23 +1,18 @@
-"""Python's spelling of Julia's scopes and ledger."""
+"""Python's spelling of Julia's scopes, ledger and tracing."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._calls import JuliaValue
 from pybridge._governor.pressure import checks_automatically, maybe_reclaim
+from pybridge._memory.trees import leaves
 
 T = TypeVar("T")
 
-_LEDGER_FIELDS = (
-    "borrowed",
-    "borrowed_bytes",
-    "lent",
-    "lent_bytes",
-    "minor_collections",
-    "full_collections",
-)
+_LEDGER_FIELDS = "borrowed borrowed_bytes lent lent_bytes minor_collections full_collections"
 
 
 @contextlib.contextmanager
@@ -32,19 +27,18 @@ def scope() -> Iterator[None]:
     opened: list[Any] = []
 
     def open_scope() -> None:
-        opened.append(_runtime.request("open_scope"))
+        opened.append(_gate.request("open_scope"))
 
     def close_scope() -> None:
-        if open_scope in _runtime.after_start:
-            _runtime.after_start.remove(open_scope)
-        if opened and _runtime.can_enter():
-            _runtime.request("close_scope", opened[0])
+        _gate.after_start.pop(open_scope, None)
+        if opened and _gate.can_enter():
+            _gate.request("close_scope", opened[0])
 
     try:
-        if _runtime.is_connected():
+        if _gate.is_connected():
             open_scope()
         else:
-            _runtime.after_start.append(open_scope)
+            _gate.after_start[open_scope] = threading.get_ident()
         yield
     finally:
         try:
@@ -61,20 +55,9 @@ def keep(x: T) -> T:
 
     Returns `x`. Python's own objects need no keeping, and are returned untouched.
     """
-    if _runtime.is_connected():
-        _runtime.request("keep", tuple(_julia_values(x)))
+    if _gate.is_connected():
+        _gate.request("keep_for_python", tuple(v for v in leaves(x) if isinstance(v, JuliaValue)))
     return x
-
-
-def _julia_values(root: Any) -> Iterator[Any]:
-    pending, seen = [root], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, JuliaValue):
-            yield value
-        elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
-            seen.add(id(value))
-            pending.extend(value.values() if isinstance(value, dict) else value)
 
 
 def stats() -> dict[str, int]:
@@ -84,7 +67,21 @@ def stats() -> dict[str, int]:
     ``lent_bytes`` the Julia arrays that Python holds. ``minor_collections`` and
     ``full_collections`` count the Julia collections that the bridge has asked for.
     """
-    _runtime.join_running_julia()
-    if not _runtime.is_connected():
-        return dict.fromkeys(_LEDGER_FIELDS, 0)
-    return dict(_runtime.request("stats")._asdict())
+    _gate.join_running_julia()
+    if not _gate.is_connected():
+        return dict.fromkeys(_LEDGER_FIELDS.split(), 0)
+    return dict(_gate.request("stats")._asdict())
+
+
+def trace(enabled: bool = True) -> None:
+    """Record the lines where each handle is made and released. ``PYBRIDGE_TRACE=1`` does too.
+
+    The report and ``ReleasedError`` then name them. It slows each exchange. It starts no Julia.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"trace takes True or False, not {enabled!r}.")
+    _gate.join_running_julia()
+    if _gate.is_connected():
+        _gate.request("trace!", enabled)
+    else:
+        _gate.after_start[lambda: _gate.request("trace!", enabled)] = None

@@ -16,6 +16,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption("--full-soak", action="store_true", help="run all of the soak, not 1%%")
+    parser.addoption("--soak-seed", type=int, default=0, help="for the random operations")
     parser.addoption("--need-gpu", action="store_true", help="stop if torch has no CUDA device")
 
 

@@ -158,16 +158,13 @@ def test_a_container_that_holds_itself_is_refused():
         seval("let v = []; push!(v, v, v) end")
 
 
-def test_another_thread_is_refused():
-    function, errors = seval("identity"), []
+def test_another_thread_may_call():
+    function, results = seval("identity"), []
 
     def work():
-        try:
-            function(1)
-        except RuntimeError as error:
-            errors.append(str(error))
+        results.append(function(1))
 
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     thread.join(60)
-    assert "main thread" in errors[0]
+    assert results == [1]

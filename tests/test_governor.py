@@ -104,14 +104,14 @@ def test_cleaning_up_starts_neither_julia_nor_cuda():
     run_warm(code, env={"PYBRIDGE_JULIA": "nowhere"})
 
 
-def test_reclaim_on_another_thread_leaves_julia_alone():
+def test_reclaim_on_another_thread_collects_in_julia_too():
     pybridge.seval("1")
     before, results = pybridge.stats(), []
     thread = threading.Thread(target=lambda: results.append(pybridge.reclaim()), daemon=True)
     thread.start()
     thread.join(60)
-    assert results[0].stages["julia_full"] == 0
-    assert pybridge.stats()["full_collections"] == before["full_collections"]
+    assert "julia_full" in results[0].stages
+    assert pybridge.stats()["full_collections"] > before["full_collections"]
 
 
 @pytest.mark.gpu

@@ -6,8 +6,6 @@ import time
 import pytest
 from jupyter_client.manager import KernelManager
 
-pytestmark = pytest.mark.no_julia
-
 MODEL = "torch.nn.Linear(2048, 2048, bias=False)"  # 16 MiB
 
 
@@ -58,6 +56,7 @@ def notebook(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "ending", ["raise ValueError", "print('waiting', flush=True); time.sleep(200)"]
 )
+@pytest.mark.no_julia
 def test_a_failed_or_interrupted_cell_is_named_and_freed_in_one_step(notebook, ending):
     cell = f"def train():\n    model = {MODEL}\n    {ending}\ntrain()"
     notebook.run(cell, status="error", interrupt_on="waiting")
@@ -67,6 +66,7 @@ def test_a_failed_or_interrupted_cell_is_named_and_freed_in_one_step(notebook, e
     assert notebook.in_use() == 0
 
 
+@pytest.mark.no_julia
 def test_reclaim_drops_history_and_no_user_variable(notebook):
     notebook.run("torch.ones(1000)")
     notebook.run("'text'")
@@ -79,6 +79,7 @@ def test_reclaim_drops_history_and_no_user_variable(notebook):
 
 
 @pytest.mark.slow
+@pytest.mark.no_julia
 def test_a_training_cell_run_20_times_leaves_memory_flat(notebook):
     cell = f"""
     model = {MODEL}
@@ -95,6 +96,17 @@ def test_a_training_cell_run_20_times_leaves_memory_flat(notebook):
     assert max(sizes[1:]) - sizes[1] < 8 * 2**20
 
 
+@pytest.mark.no_julia
 def test_isolated_takes_a_function_from_a_cell(notebook):
     notebook.run("scale = 3\ndef work(n):\n    return torch.ones(n).sum() * scale")
     assert notebook.run("print(pybridge.isolated(work, 2))") == "tensor(6.)\n"
+
+
+def test_julias_output_shows_in_its_cell_and_the_stop_button_stops_julia(notebook):
+    threaded = 'Threads.@threads for _ in 1:1000; println("x"^99); end; @warn "careful"'
+    shown = notebook.run(f"pybridge.seval({threaded!r})")
+    assert shown.count("x" * 99 + "\n") == 1000 and "careful" in shown
+    endless = 'println("waiting"); flush(stdout); while true; global x = zeros(1000); end'
+    shown = notebook.run(f"pybridge.seval({endless!r})", status="error", interrupt_on="waiting")
+    assert "KeyboardInterrupt" in shown
+    assert notebook.run("pybridge.seval('print(1 + 1)')") == "2"

@@ -272,8 +272,8 @@ def test_a_step_crosses_into_julia_once(monkeypatch):
     weights = [torch.ones(2, requires_grad=True) for _ in range(50)]
     sum(weight.sum() for weight in weights).backward()
     optimizer = with_momentum([{"params": weights[:20]}, {"params": weights[20:]}])
-    crossings, enter = [], pybridge._runtime.enter
-    monkeypatch.setattr(pybridge._runtime, "enter", lambda: crossings.append(1) or enter())
+    crossings, call = [], pybridge._gate.thread.call
+    monkeypatch.setattr(pybridge._gate.thread, "call", lambda *a: crossings.append(1) or call(*a))
     optimizer.step()
     assert len(crossings) == 1 and all(w.equal(torch.full((2,), 0.95)) for w in weights)
 

@@ -12,7 +12,7 @@ from children import JULIA_HOSTS, PYTHON_HOSTS, ROOT, run_julia_tests, run_pytho
 from torch import nn
 
 import pybridge
-from pybridge._objective.checkpoint import RandomCheckpoint
+from pybridge._objective.generators import SavedGenerators
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces rlimits")
 
@@ -130,7 +130,7 @@ def test_a_julia_script_survives_a_real_limit(host):
 @pytest.mark.parametrize("draw", [random.random, lambda: random.gauss(0, 1), numpy.random.randn])
 def test_the_random_checkpoint_follows_every_draw(draw):
     for _ in range(700):  # past the point at which a generator renews its words
-        checkpoint = RandomCheckpoint(torch.device("cpu"))
+        checkpoint = SavedGenerators(torch.device("cpu"))
         first = draw()
         checkpoint.restore()
         assert draw() == first

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -61,7 +60,6 @@ def main(name: str, way: str, size: str | None = None) -> None:
     work = WORKLOADS[name](None if size is None else int(size))
     if way != "torch":
         pybridge.include(ROOT / "examples/adamw.jl")
-        os.set_blocking(sys.stdin.fileno(), True)  # which starting Julia has turned off
     # Two steps of a miniature load and compile what training needs.
     step = new_step(way, work.miniature, work)
     step(work.batch(0))

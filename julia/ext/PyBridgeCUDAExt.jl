@@ -2,7 +2,7 @@
 module PyBridgeCUDAExt
 
 using CUDA: CUDA, CuArray, CuPtr
-using PyBridge: PyBridge, CPython, DLPack, ExchangeError, Layout, PyPtr
+using PyBridge: PyBridge, DLPack, ExchangeError, Layout, Object
 
 const Runtime = parentmodule(CuArray) # CUDA itself, or CUDACore from version 6
 const GPUArrays = Runtime.GPUArrays
@@ -13,23 +13,20 @@ PyBridge.device_kind(::CUDABackend) = ("cuda", DLPack.CUDA)
 
 # Streams
 
-"A function of `python/streams.py`, on one of Julia's streams. Gives a new reference."
+"Call a function of `python/streams.py` on one of Julia's streams, from inside the gate."
 function order(name::Symbol, device::Integer, stream, args...)
-    return PyBridge.call(
-        PyBridge.helper(:streams, name),
-        (device, UInt(stream.handle), args...),
-    )
+    result = PyBridge.call(name, device, UInt(stream.handle), args...)
+    return PyBridge.consume(PyBridge.as_result, result)
 end
 
 current_device() = CUDA.deviceid(CUDA.device())
 
-function PyBridge.julia_waits(::CUDABackend)
-    return CPython.Py_DecRef(order(:julia_waits, current_device(), CUDA.stream()))
-end
-
-function PyBridge.python_waits(::CUDABackend)
-    return CPython.Py_DecRef(order(:torch_waits, current_device(), CUDA.stream()))
-end
+PyBridge.julia_waits(::CUDABackend) = PyBridge.release!(order(
+    :julia_waits,
+    current_device(),
+    CUDA.stream(),
+))
+PyBridge.python_waits(::CUDABackend) = order(:torch_waits, current_device(), CUDA.stream())
 
 function check_current(device::Integer)
     device == current_device() && return nothing
@@ -46,7 +43,7 @@ struct Borrowed{R, M} <: PyBridge.DeviceHold
     reference::R
     managed::M
     device::Int32
-    torch_stream::PyPtr # the one that was current at the borrow
+    torch_stream::Object # the one that was current at the borrow
 end
 
 struct Lent{A, M} <: PyBridge.DeviceHold
@@ -59,13 +56,12 @@ PyBridge.free_reference(hold::Borrowed) = GPUArrays.unsafe_free!(hold.reference)
 PyBridge.free_reference(hold::Lent) = GPUArrays.unsafe_free!(hold.array)
 
 function PyBridge.before_reuse(hold::Borrowed)
-    return PyBridge.consume(hold.torch_stream) do earlier
-        CPython.Py_DecRef(order(:torch_waits, hold.device, hold.managed.stream, earlier))
-    end
+    order(:torch_waits, hold.device, hold.managed.stream, hold.torch_stream)
+    return PyBridge.release!(hold.torch_stream)
 end
 
 function PyBridge.before_reuse(hold::Lent)
-    return CPython.Py_DecRef(order(:julia_waits, hold.device, hold.managed.stream))
+    return PyBridge.release!(order(:julia_waits, hold.device, hold.managed.stream))
 end
 
 # Borrowing
@@ -110,7 +106,7 @@ function PyBridge.device_array(::CUDABackend, layout::Layout, last_alias)
     )
     managed = Runtime.Managed(memory)
     # Last of what can fail, because from here on the array owes the call of `last_alias`.
-    torch_stream = order(:julia_waits, device, managed.stream)
+    torch_stream = PyBridge.keep(order(:julia_waits, device, managed.stream))
     reference = GPUArrays.DataRef(last_alias, managed)
     packed = CuArray{layout.eltype, length(axes)}(reference, Tuple(layout.size[axes]))
     array = issorted(axes) ? packed : PermutedDimsArray(packed, invperm(axes))
@@ -136,7 +132,7 @@ function PyBridge.anchor(A::CuArray{T}) where {T}
     device = PyBridge.device_of(A).id
     check_current(device)
     managed = A.data[]
-    CPython.Py_DecRef(order(:torch_waits, device, managed.stream))
+    order(:torch_waits, device, managed.stream)
     return Lent(GPUArrays.derive(T, A, size(A), 0), managed, device)
 end
 
@@ -148,9 +144,8 @@ function PyBridge.empty_pool(::CUDABackend)
 end
 
 function empty_torch_cache()
-    PyBridge.on_owner_thread() && !GC.in_finalizer() || return nothing
-    PyBridge.climb("queues")
-    return CPython.Py_DecRef(PyBridge.call(PyBridge.helper(:streams, :empty_cache), ()))
+    PyBridge.can_enter() && !GC.in_finalizer() || return nothing
+    return PyBridge.guarded(() -> (PyBridge.climb("queues"); PyBridge.ask(:empty_cache)))
 end
 
 if isdefined(Runtime, :register_reclaimable!)

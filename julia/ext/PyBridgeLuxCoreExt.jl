@@ -17,8 +17,10 @@ PyBridge.TorchLayer(torch_module; kwargs...) = TorchLayer(TorchFunction(
 LuxCore.initialparameters(::AbstractRNG, layer::TorchLayer) = PyBridge.weights(layer.f)
 
 function LuxCore.initialstates(::AbstractRNG, layer::TorchLayer)
-    training = PyBridge.with_temporaries(() -> layer.f.runner.is_training())
-    return (; buffers = PyBridge.named_copies(layer.f, :buffers), training = Val(training))
+    training = PyBridge.ask(:is_training, layer.f.runner)
+    return (; buffers = PyBridge.named_copies(layer.f, :module_buffers), training = Val(
+        training,
+    ))
 end
 
 function (layer::TorchLayer)(x, ps, st::NamedTuple)

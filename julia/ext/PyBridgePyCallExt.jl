@@ -18,22 +18,19 @@ PyBridge.wrapper_like(::PyObject) = PyObject
 function PyBridge.wrapped_exception(err::PyError)
     # PyCall keeps the traceback apart from the exception.
     PyCall.ispynull(err.traceback) || (err.val.__traceback__ = err.traceback)
-    return PyBridge.new_reference(err.val)
+    return err.val
 end
 
 PyBridge.isreleasable(::PyObject) = true
+PyBridge.isforeign(::PyObject) = true
 
 function PyBridge.release!(x::PyObject)
-    PyBridge.enter_python()
     any(name -> x === getfield(PyCall, name), (:builtin, :inspect)) && return nothing
-    copy!(x, PyObject(PyCall.PyPtr(PyBridge.incref(PyBridge.tombstone()))))
+    PyBridge.guarded(() -> copy!(x, PyObject(PyCall.PyPtr(PyBridge.tombstone()))))
     return nothing
 end
 
-function to_pycall(x)
-    PyBridge.enter_python()
-    return PyObject(PyCall.PyPtr(PyBridge.to_python(x)))
-end
+to_pycall(x) = PyBridge.cross(() -> PyObject(PyCall.PyPtr(PyBridge.to_python(x))))
 
 PyCall.PyObject(x::Union{Object, Objective}) = to_pycall(x)
 
@@ -47,6 +44,10 @@ PyCall.PyObject(x::TensorHandle{UInt8, 1}) = to_pycall(x)
 PyCall.PyObject(x::RegularView{T}) where {T <: PyCall.PYARR_TYPES} = to_pycall(x)
 
 function __init__()
+    push!(
+        PyBridge.PYTHON.unmarked,
+        :PyCall,
+    ) # its calls are compiled in, and cannot be wrapped
     path = something(PyCall.libpython, "") # no path when Python is the executable
     return PyBridge.offer_python(Libdl.dlopen(path))
 end

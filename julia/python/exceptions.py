@@ -2,10 +2,20 @@
 
 import sys
 import traceback
+from builtins import KeyboardInterrupt as KeyboardInterrupt
 
 
 class Refusal(Exception):
     """Julia throws this as an ExchangeError."""
+
+
+def refuse_masked(value: object) -> None:
+    masks = sys.modules.get("numpy.ma")
+    if masks and isinstance(value, masks.MaskedArray) and masks.is_masked(value):
+        raise Refusal(
+            "a masked array cannot cross, since its hidden values would count as data. "
+            "Pass `a.filled(value)` or `a.compressed()`, or `a.data` and `a.mask` apart."
+        )
 
 
 def describe(error: BaseException) -> tuple[str, str, str]:
@@ -17,6 +27,12 @@ def describe(error: BaseException) -> tuple[str, str, str]:
     stack = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
     clear_frames(error)
     return type(error).__name__, _encodable(message), _encodable(stack)
+
+
+def passed_through_julia(error: BaseException, stack: str) -> BaseException:
+    if stack:
+        error.add_note(f"It passed through Julia:\n{stack}")
+    return error
 
 
 def clear_frames(error: BaseException) -> None:

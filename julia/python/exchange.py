@@ -5,7 +5,7 @@ import importlib
 import sys
 from typing import Any, NoReturn
 
-from _pybridge_exceptions import Refusal
+from _pybridge_exceptions import Refusal, refuse_masked
 
 NONE_IS_NO_TENSOR = (
     "cannot borrow None. If this is a parameter's .grad, call backward() first; "
@@ -30,6 +30,7 @@ def offer(producer: Any, device: str | None) -> Offer:
     if torch is not None and isinstance(producer, torch.Tensor):
         return _offer_tensor(torch, producer, device)
     numpy = sys.modules.get("numpy")
+    refuse_masked(producer)
     if numpy is not None and isinstance(producer, numpy.ndarray) and not producer.flags.writeable:
         # Before 2.1, NumPy exports nothing that is read-only.
         return capsule_of(_with_access(producer, writable=True)), None, False, 0, 0
@@ -158,10 +159,25 @@ def torch_exchange_api() -> Any:
     return getattr(_import("torch").Tensor, "__dlpack_c_exchange_api__", None)
 
 
+def _announced(move: Any) -> Any:
+    """`move` frees a storage's memory, even if it cannot be resized, and nothing can hold that."""
+
+    @functools.wraps(move)
+    def announced(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        gate = sys.modules.get("pybridge._gate")
+        if gate and not storage.resizable() and not storage.is_shared():
+            gate.before_move(storage)
+        return move(storage, *args, **kwargs)
+
+    return announced
+
+
 def torch_names() -> tuple[Any, ...]:
     """What `borrow_torch.jl` needs to make the checks of `_offer_tensor` itself."""
     torch = sys.modules["torch"]
     tensor, storage = torch.Tensor, torch.UntypedStorage
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(storage, name, _announced(getattr(storage, name)))
     attributes = sys.intern("requires_grad"), sys.intern("grad")
     of_tensor = tensor.is_neg, tensor.numpy, tensor.untyped_storage
     of_storage = storage.resizable, storage.data_ptr, storage.nbytes

@@ -6,7 +6,7 @@ import numbers
 import sys
 from typing import Any
 
-from _pybridge_exceptions import Refusal
+from _pybridge_exceptions import Refusal, refuse_masked
 
 
 @functools.cache
@@ -27,6 +27,7 @@ def unbox_numpy_scalar(value: Any) -> Any:
 
 def number(value: Any) -> int | float | complex:
     """The built-in number that `value`, which may be a one-element tensor, stands for."""
+    refuse_masked(value)
     plain = value.item() if hasattr(value, "item") else value
     if isinstance(plain, (int, float, complex)):
         return plain

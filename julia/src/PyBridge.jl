@@ -15,52 +15,56 @@ using Serialization: Serialization, AbstractSerializer
 include("api.jl")
 include("errors.jl")
 
+# A folder uses only those before it.
+
+include("abi/runtime.jl")
 include("abi/cpython.jl")
 include("abi/dlpack.jl")
 include("abi/return_queue.jl")
 
 include("ownership/chain.jl")
 include("ownership/device.jl")
+include("ownership/tracing.jl")
 include("ownership/lease.jl")
-include("ownership/guard.jl")
 include("ownership/loan.jl")
 include("ownership/ledger.jl")
+include("ownership/guard.jl")
 include("ownership/reachable.jl")
-include("ownership/scope.jl")
-include("ownership/handle.jl")
-include("ownership/aliasing.jl")
-include("ownership/broadcast.jl")
 
-include("python/interrupts.jl")
-include("python/host.jl")
+include("python/gate.jl")
+include("python/pulse.jl")
+include("python/start.jl")
 include("python/object.jl")
-include("python/modules.jl")
+include("python/contract.jl")
+include("python/scope.jl")
 include("python/exceptions.jl")
-
-include("ownership/borrow.jl")
-include("ownership/borrow_torch.jl")
-include("ownership/borrow_briefly.jl")
-include("ownership/lend.jl")
-include("training/objective.jl")
-
 include("python/to_python.jl")
 include("python/from_python.jl")
 include("python/entry.jl")
+include("python/nogil.jl")
+include("python/output.jl")
 
+include("exchange/handle.jl")
+include("exchange/aliasing.jl")
+include("exchange/broadcast.jl")
+include("exchange/borrow.jl")
+include("exchange/borrow_torch.jl")
+include("exchange/lend.jl")
+
+include("governor/reclaim.jl")
+include("governor/out_of_memory.jl")
+
+include("report/report.jl")
+
+include("training/objective.jl")
 include("training/named.jl")
 include("training/steps.jl")
 include("training/line_search.jl")
 include("training/update_rule.jl")
 include("training/optimizer.jl")
+
 include("autodiff/pullback.jl")
 include("autodiff/torch_function.jl")
-
-include("governor/reclaim.jl")
-include("governor/pressure.jl")
-include("governor/out_of_memory.jl")
-
-include("report/tracing.jl")
-include("report/report.jl")
 
 include("precompile.jl")
 

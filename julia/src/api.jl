@@ -7,6 +7,7 @@ const QUALIFIED_API = (
     :StridedHandle,
     :Object,
     :pyimport,
+    :nogil,
     :sync!,
     :evaluate,
     :value_and_gradient,

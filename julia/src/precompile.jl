@@ -2,8 +2,8 @@
 # that the first calls reach through dynamic dispatch.
 
 precompile(serve_python, (Ptr{Cvoid},))
-precompile(call_julia_value, (PyPtr,))
-precompile(serve_request, (PyPtr,))
+precompile(call_julia_value, (TaskState, PyPtr))
+precompile(serve_request, (TaskState, PyPtr))
 precompile(python_exception, (Any, Vector{Union{Ptr{Nothing}, Base.InterpreterIP}}))
 precompile(evaluate_code, (String,))
 precompile(evaluate_file, (String,))
@@ -13,6 +13,10 @@ precompile(exit_scope, (Scope,))
 precompile(climb, (String,))
 precompile(reclaim, ())
 precompile(maybe_reclaim, ())
+precompile(hear_signals, ())
+precompile(mark_main_thread, ())
+precompile(run_for_python, (TaskState, Any, Vector{Any}, Tuple{}))
+precompile(println, (PythonStream, String))
 
 for T in (Any, Nothing, Bool, Int, Float64, String, PyPtr, Object)
     precompile(to_python, (T, Outbound))
@@ -20,6 +24,7 @@ end
 
 for T in (Float32, Float64, Int64), N in 0:5
     precompile(Wrapper{T, N}(), (Lease, Layout))
+    precompile(packed_handle, (Wrapper{T, N}, Lease, DLPack.DLTensor, Bool))
     precompile(lend, (Array{T, N},))
     precompile(new_tensor, (Array{T, N}, Symbol, Bool))
     precompile(new_tensor, (TensorHandle{T, N}, Symbol, Bool))

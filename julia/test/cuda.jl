@@ -81,7 +81,7 @@ torch.cuda.set_stream(torch.cuda.Stream())
     @testset "the leak, and its cure" begin
         before = allocated()
         GC.enable(false)
-        PyBridge.without_checks() do
+        PyBridge.guarded() do
             foreach(_ -> borrow(torch.ones(4MIB; device = "cuda")), 1:10)
             @test allocated() - before >= 160MIB
         end

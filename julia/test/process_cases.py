@@ -24,14 +24,13 @@ def on_a_worker_thread(make):
         outcomes.append(sum(tensor.sum().item() for tensor in tensors))
         tensors.clear()
         outcomes.append(pybridge.reclaim().freed_bytes >= 0)
-        outcomes.extend(map(refusal_of, (make, lambda: pybridge.seval("GC.gc()"), pybridge.stats)))
+        outcomes.extend((make().sum().item(), pybridge.seval("GC.gc()")))
 
     worker = threading.Thread(target=work)
     worker.start()
     while worker.is_alive():
         pybridge.seval("GC.gc(false)")
-    assert outcomes[:2] == [100_000, True]
-    assert ["main thread" in outcome for outcome in outcomes[2:]] == [True] * 3
+    assert outcomes == [100_000, True, 1000, None]
 
 
 def forked(make, tensors, pipe):

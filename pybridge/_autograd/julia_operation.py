@@ -1,7 +1,6 @@
 """A Julia function as a node of torch's graph. Julia's side is `autodiff/pullback.jl`.
 
-The node is always on the host, between copies from and to the device. Autograd runs a host node
-on the thread that called ``backward``, and a device's own thread could not enter Julia.
+The node is always on the host, between copies from and to the device.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,8 +9,26 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _pytree
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._memory.trees import leaves, map_tensors
+
+
+def differentiable(
+    f: Callable[..., Any], pullback: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Make the Julia function `f` a torch operation, which autograd can differentiate once.
+
+    `f` takes arrays and plain values, and returns an array, a number, or a tuple of those.
+    Tensors on a device are copied to the host for it, and its results are copied back.
+
+    Args:
+        f: A Julia function, as `seval` gives.
+        pullback: ``pullback(dy, args...)`` gives a tuple with one gradient for each argument, or
+            ``nothing`` where there is none. If it is left out, the pullback comes from Zygote or
+            from a ChainRulesCore ``rrule``, whichever Julia has loaded.
+    """
+    return JuliaOperation(f, pullback)
 
 
 class JuliaOperation:
@@ -22,11 +39,11 @@ class JuliaOperation:
                     f"{name} must be a Julia function, not a {type(given).__name__}. "
                     "Make one with pybridge.seval."
                 )
-        self._forward = _runtime.request("forward_for_torch", f, pullback)
+        self._forward = _gate.request("forward_for_torch", f, pullback)
 
     def __call__(self, *args: Any) -> Any:
         for arg in args:
-            inside = [] if isinstance(arg, torch.Tensor) else _pytree.tree_leaves(arg)
+            inside = [] if isinstance(arg, torch.Tensor) else leaves(arg)
             if any(getattr(leaf, "requires_grad", False) for leaf in inside):
                 raise TypeError(
                     f"a tensor inside a {type(arg).__name__} would get no gradient. "
@@ -51,7 +68,7 @@ class _Forward(torch.autograd.Function):
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         # Each container is rebuilt, so that what is put in it later does not reach the pullback.
         ctx.constants = {
-            i: _pytree.tree_map(lambda leaf: leaf, a) if recording else a
+            i: map_tensors(a, lambda tensor: tensor) if recording else a
             for i, a in enumerate(args)
             if not isinstance(a, torch.Tensor)
         }
@@ -74,8 +91,7 @@ class _Forward(torch.autograd.Function):
 
 def _arrays(args: Iterable[Any]) -> list[Any]:
     """All that Julia borrows, of any library and in any container."""
-    leaves = _pytree.tree_leaves(list(args))
-    return [x for x in leaves if hasattr(x, "__dlpack__") and not isinstance(x, type)]
+    return [x for x in leaves(list(args)) if hasattr(x, "__dlpack__") and not isinstance(x, type)]
 
 
 def _report_write(array: Any) -> None:

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 from pybridge._autograd.fingerprint import Fingerprint
 from pybridge._autograd.nodes import nodes_below
-from pybridge._moving import is_dense
+from pybridge._memory.moving import is_dense
 
 Named = dict[str, torch.Tensor]
 
@@ -43,10 +43,7 @@ class Tape:
                 "its gradient would be zero. Remove any detach(), no_grad() or trip through NumPy."
             )
         outputs, directions = zip(*connected, strict=True)
-        with torch.autograd.set_multithreading_enabled(False):  # Julia may be called back
-            found = torch.autograd.grad(
-                outputs, leaves, directions, retain_graph=retain, allow_unused=True
-            )
+        found = torch.autograd.grad(outputs, leaves, directions, retain, allow_unused=True)
         gradients = {
             id(t): g.to_dense() for t, g in zip(leaves, found, strict=True) if g is not None
         }

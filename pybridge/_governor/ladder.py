@@ -1,21 +1,11 @@
-"""Giving back all that can be given back, across both collectors and torch's caches.
-
-The ladder is a generator that yields what it wants of Julia. When Julia drives it, the collector
-runs with no Python frame beneath it, where Ctrl-C could not unwind safely.
-"""
+"""Giving back all that can be given back, across both collectors and torch's caches."""
 
 import gc
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._governor import readings
 from pybridge._governor.budget import format_bytes
-
-T = TypeVar("T")
-Rung = Literal["queues", "julia_minor", "julia_full", "caches"]
-Steps = Generator[Rung, int, T]  # Julia answers with how many holds on either side it ended
 
 _MOST_ROUNDS = 16
 
@@ -38,18 +28,10 @@ class Reclaimed:
         return f"freed {format_bytes(self.freed_bytes)}" + (f" ({stages})" if stages else "")
 
 
-def drive(steps: Steps[T]) -> T:
-    """Run `steps` from Python. Julia's rungs are skipped if this thread cannot enter Julia."""
-    _runtime.join_running_julia()
-    try:
-        rung = next(steps)
-        while True:
-            rung = steps.send(_runtime.request("climb", rung) if _runtime.can_enter() else 0)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    finally:
-        steps.close()
+def in_julia(stage: str) -> int:
+    """Run a stage there if Julia is up, and return how many leases and loans that ended."""
+    _gate.join_running_julia()
+    return int(_gate.request("climb", stage)) if _gate.can_enter() else 0
 
 
 def _in_use() -> int:
@@ -60,31 +42,31 @@ def _held() -> int:
     return readings.resident_bytes() + sum(held for _, held in readings.device_use().values())
 
 
-def ladder() -> Steps[Reclaimed]:
+def ladder() -> Reclaimed:
     stages = dict.fromkeys(("queues", "julia_minor", "python", "julia_full"), 0)
 
-    def climb(stage: Rung | Literal["python"]) -> Steps[bool]:
+    def climb(stage: str) -> bool:
         """Whether it got anywhere."""
         before, ended = _in_use(), 0
         if stage == "python":
             gc.collect()
         else:
-            ended = yield stage
+            ended = in_julia(stage)
         freed = max(before - _in_use(), 0)
         stages[stage] += freed
         return ended > 0 or freed > 2**20
 
-    yield from climb("queues")
-    yield from climb("julia_minor")
+    climb("queues")
+    climb("julia_minor")
     # A round may free only one link, and a tiny one, of a chain that runs through both heaps.
     for _ in range(_MOST_ROUNDS):
-        yield from climb("python")
-        yield from climb("queues")
-        if not (yield from climb("julia_full")):
+        climb("python")
+        climb("queues")
+        if not climb("julia_full"):
             break
 
     freed_bytes, before = sum(stages.values()), _held()
-    yield "caches"  # a GPU package's pool, which torch cannot allocate from
+    in_julia("caches")  # a GPU package's pool, which torch cannot allocate from
     if readings.device_use():
         readings.accelerator().empty_cache()
     readings.trim_host()

@@ -6,7 +6,7 @@ import threading
 import time
 
 from pybridge._governor.budget import Budget, parse_budget
-from pybridge._governor.ladder import Reclaimed, Steps, drive, ladder
+from pybridge._governor.ladder import Reclaimed, in_julia, ladder
 from pybridge._governor.policy import Action, Policy, Reading
 from pybridge._governor.readings import Gauges, keep_freed_pages
 
@@ -37,7 +37,7 @@ class _Governor:
             pools.append((self._policies[name], reading))
         return pools
 
-    def check(self, end_of_step: bool) -> Steps[tuple[bool, float]]:
+    def check(self, end_of_step: bool) -> tuple[bool, float]:
         """Collect if need be. Returns whether it did, and the seconds until the next check."""
         if self._busy.locked():
             return False, 0.0
@@ -49,12 +49,13 @@ class _Governor:
             self._costs.append(time.perf_counter() - began)
             collected = action is not Action.NOTHING
             while action is not Action.NOTHING:
-                keep_freed_pages()
+                if self._eager:  # which only `govern` or a budget makes it
+                    keep_freed_pages()
                 started = time.monotonic()
                 if action is Action.LADDER:
-                    yield from ladder()
+                    ladder()
                 else:
-                    yield "julia_minor" if action is Action.MINOR else "julia_full"
+                    in_julia("julia_minor" if action is Action.MINOR else "julia_full")
                 now = time.monotonic()
                 pools = self._read()
                 action = _strongest([p.after(action, r, started, now) for p, r in pools])
@@ -75,18 +76,11 @@ def _strongest(actions: list[Action]) -> Action:
 _governor: _Governor | None = None
 
 
-def check(end_of_step: bool) -> Steps[tuple[bool, float]]:
+def check(end_of_step: bool) -> tuple[bool, float]:
     global _governor
     if _governor is None:
         _governor = _Governor(None, eager=False)
     return _governor.check(end_of_step)
-
-
-def reclaim_steps() -> Steps[Reclaimed]:
-    result = yield from ladder()
-    if _governor is not None:
-        _governor.start_afresh()
-    return result
 
 
 def checks_automatically() -> bool:
@@ -119,13 +113,25 @@ def maybe_reclaim() -> bool:
 
     Scope exits and bridge calls run this check on their own. It starts neither Julia nor a device.
     """
-    return drive(check(end_of_step=True))[0]
+    return check(end_of_step=True)[0]
 
 
 def reclaim() -> Reclaimed:
     """Give back all that can be given back now, from both collectors and from torch's caches.
 
     This takes a full collection or more, so keep it out of the training step. It starts neither
-    Julia nor a device, and on a thread that cannot enter Julia it runs Python's stages alone.
+    Julia nor a device.
     """
-    return drive(reclaim_steps())
+    result = ladder()
+    if _governor is not None:
+        _governor.start_afresh()
+    return result
+
+
+def reclaim_for_julia() -> tuple[int, tuple[tuple[str, int], ...]]:
+    result = reclaim()
+    return result.freed_bytes, tuple(result.stages.items())
+
+
+def set_budget(enabled: bool, budget: str | float | None) -> None:
+    govern(enabled, budget=budget)

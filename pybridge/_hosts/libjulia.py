@@ -1,17 +1,23 @@
 """Julia's embedding C API, and what loading Julia into a Python process takes."""
 
+import atexit
 import contextlib
 import ctypes
+import functools
 import os
-import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
 from pybridge._errors import SetupError
+from pybridge._hosts import guest
 from pybridge._hosts.locate import Julia
+
+_PyDLL = ctypes.PyDLL
+_at_shutdown: list[Callable[[], None]] = []
+_started_by: int | None = None  # the process
 
 
 def _call(library: ctypes.PyDLL, name: str, result: Any, *args: Any) -> Any:
@@ -28,19 +34,47 @@ def already_running() -> ctypes.PyDLL | None:
             kernel.GetModuleHandleW.restype = c_void_p
             if not kernel.GetModuleHandleW("libjulia.dll"):
                 return None
-        library = ctypes.PyDLL("libjulia.dll" if sys.platform == "win32" else None)
+        library = _PyDLL("libjulia.dll" if sys.platform == "win32" else None)
         return library if _call(library, "jl_is_initialized", c_int) else None
     except AttributeError:
         return None
 
 
-def start(julia: Julia) -> ctypes.PyDLL:
-    """Load and initialise `julia`. As a PyDLL, it runs with the GIL held."""
+class _Guest(ctypes.PyDLL):
+    """libjulia, started so as to leave the process as it was, and shut down by `_shut_down`."""
+
+    def __getitem__(self, name: str) -> Any:
+        function = super().__getitem__(name)
+        if name.startswith("jl_init_with"):
+            return functools.partial(self._initialise, name)
+        return functools.partial(int) if name == "jl_atexit_hook" else function
+
+    def _initialise(self, name: str, folder: bytes | None, image: bytes | None) -> None:
+        global _started_by
+        if not already_running():
+            # A user's image may start PythonCall, which needs the GIL.
+            library = (_PyDLL if image else ctypes.CDLL)(self._name, handle=self._handle)
+            guest.initialise(lambda: library[name](folder, image))
+            _started_by = os.getpid()
+
+
+@contextlib.contextmanager
+def loaded_as_a_guest() -> Iterator[None]:
+    """For juliacall, which loads the library itself."""
+    vars(ctypes)["PyDLL"] = _Guest
+    try:
+        yield
+    finally:
+        vars(ctypes)["PyDLL"] = _PyDLL
+
+
+def start(julia: Julia) -> None:
+    """Load and initialise `julia`."""
     settle_openssl(julia, needed=julia.version.startswith("1.10."))
     if sys.platform == "win32":
         os.environ["PATH"] = f"{julia.library.parent}{os.pathsep}{os.environ.get('PATH', '')}"
     try:
-        library = ctypes.PyDLL(str(julia.library), mode=ctypes.RTLD_GLOBAL)
+        library = _Guest(str(julia.library), mode=ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise SetupError(
             f"cannot load {julia.library}: {error}. Check that Julia and Python are built for "
@@ -52,20 +86,52 @@ def start(julia: Julia) -> ctypes.PyDLL:
     _call(library, "jl_parse_opts", None, byref(c_int(2)), byref(vector))
     renamed = hasattr(library, "jl_init_with_image_file")  # in Julia 1.12
     initialise = "jl_init_with_image_file" if renamed else "jl_init_with_image"
-    with python_keeps_its_signals():
-        _call(library, initialise, None, os.fsencode(julia.executable.parent), None)
-    return library
+    library[initialise](os.fsencode(julia.executable.parent), None)
 
 
-def folder_of(library: ctypes.PyDLL) -> Path:
-    """Where the executable of the running Julia is."""
-    folder = _call(library, "jl_eval_string", c_void_p, b"Sys.BINDIR")
-    return Path(os.fsdecode(_call(library, "jl_string_ptr", c_char_p, c_void_p(folder))))
+@functools.cache
+def _internal() -> ctypes.PyDLL:
+    """The library behind the running libjulia, which exports more."""
+    library: Any = already_running()
+    return _PyDLL(None, handle=_call(library, "jl_load_dynamic_library", c_void_p, None, 0, 0))
 
 
-def shut_down(library: ctypes.PyDLL) -> None:
-    """Run Julia's exit hooks and finalizers, and flush its streams."""
-    _call(library, "jl_atexit_hook", None, c_int(0))
+def has_frames() -> bool | None:
+    """Whether Julia has a frame on this thread. None if it does not know the thread."""
+    frames = _call(_internal(), "ijl_get_pgcstack", POINTER(c_void_p))
+    return bool(frames[0]) if frames else None
+
+
+def go_outside() -> None:
+    """Let collections pass this thread by, but for its calls into Julia."""
+    _call(_internal(), "jl_gc_safe_enter", None)
+
+
+@contextlib.contextmanager
+def inside() -> Iterator[None]:
+    """Let this thread use Julia's C API, whichever it is."""
+    if has_frames() is None:
+        _call(_internal(), "ijl_adopt_thread", None)
+        go_outside()
+    state = _call(_internal(), "jl_gc_unsafe_enter", ctypes.c_int8)
+    try:
+        yield
+    finally:
+        _call(_internal(), "jl_gc_unsafe_leave", None, state)
+
+
+def before_shutdown(f: Callable[..., None], *args: Any) -> None:
+    """Another package's Julia shuts down in a hook that was registered earlier, and runs later."""
+    (_at_shutdown.append if _started_by else atexit.register)(functools.partial(f, *args))
+
+
+@atexit.register  # at import, so that the program's own hooks can still call Julia
+def _shut_down() -> None:
+    if _started_by == os.getpid():  # a forked child has none of Julia's threads
+        for hook in _at_shutdown:
+            hook()
+        with inside():
+            _call(_internal(), "ijl_atexit_hook", None, c_int(0))
 
 
 def bootstrap(library: ctypes.PyDLL, script: Path) -> None:
@@ -82,35 +148,18 @@ def bootstrap(library: ctypes.PyDLL, script: Path) -> None:
             raise SetupError(reason.decode(errors="replace"))
         return result
 
-    # Nothing here needs a GC root: functions are constants, and each argument is made last.
-    evalfile = _call(library, "jl_eval_string", c_void_p, b"Base.evalfile")
-    serve = julia_call(evalfile, _call(library, "jl_cstr_to_string", c_void_p, os.fsencode(script)))
-    python = c_void_p(ctypes.pythonapi._handle)
-    julia_call(serve, _call(library, "jl_box_voidpointer", c_void_p, python))
-
-
-@contextlib.contextmanager
-def python_keeps_its_signals() -> Iterator[None]:
-    """Undo what Julia's start does to Ctrl-C and the other signals sent from outside.
-
-    Julia blocks them on this thread and waits for them on one of its own. The kernel prefers
-    the main thread, so unblocking them there gives them back.
-    """
-    if sys.platform == "win32":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    names = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGPIPE")
-    actions = {getattr(signal, name): ctypes.create_string_buffer(512) for name in names}
-    for number, action in actions.items():
-        libc.sigaction(number, None, action)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    try:
-        yield
-    finally:
-        for number, action in actions.items():
-            libc.sigaction(number, action, None)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with inside():
+        # From another thread, a collection could wait for a main thread that waits for the GIL.
+        collecting = _call(library, "jl_threadid", ctypes.c_int16) and library.jl_gc_enable(0)
+        try:
+            # Nothing here needs a GC root: functions are constants, and each argument is made last.
+            evalfile = _call(library, "jl_eval_string", c_void_p, b"Base.evalfile")
+            path = _call(library, "jl_cstr_to_string", c_void_p, os.fsencode(script))
+            serve, python = julia_call(evalfile, path), c_void_p(ctypes.pythonapi._handle)
+            julia_call(serve, _call(library, "jl_box_voidpointer", c_void_p, python))
+        finally:
+            if collecting:
+                library.jl_gc_enable(1)
 
 
 def settle_openssl(julia: Julia, *, needed: bool) -> str | None:

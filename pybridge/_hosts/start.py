@@ -1,32 +1,31 @@
 """Choosing a host. It only brings Julia up; after that there is one code path."""
 
-import atexit
-import ctypes
 import os
 import sys
-import threading
 from typing import NamedTuple
 
-from pybridge import _runtime
 from pybridge._errors import SetupError
-from pybridge._hosts import forks, juliacall_host, libjulia
+from pybridge._hosts import forks, guest, juliacall_host, libjulia
 from pybridge._hosts.locate import find_julia, package_folder
 
 
 def start_julia() -> None:
     """Start Julia, or join the one in this process, and connect the halves."""
-    if threading.current_thread() is not threading.main_thread():
-        raise RuntimeError(
-            "Julia must be started on the main thread, and can be entered only from there. "
-            "Make this call on the main thread."
-        )
     running = libjulia.already_running()
     if running and forks.julia_is_inherited():
         raise RuntimeError(forks.REFUSAL)
-    library = running or _bring_up()
-    libjulia.bootstrap(library, package_folder() / "bootstrap.jl")
-    # Registered after the host's own hook, so it runs before Julia shuts down.
-    atexit.register(_runtime.disconnect, "Julia has shut down. Call it before Python exits.")
+    executable = None if running else choose_host().juliacall_executable
+    julia = None if running or executable else find_julia()
+    with guest.signals_postponed():
+        if executable:
+            juliacall_host.start()
+        elif julia:
+            os.environ.setdefault("JULIA_PYTHONCALL_EXE", sys.executable)  # for `using PythonCall`
+            libjulia.start(julia)
+        library = libjulia.already_running()
+        if library is None:
+            raise SetupError("juliacall started no Julia. Remove its `init=no` option.")
+        libjulia.bootstrap(library, package_folder() / "bootstrap.jl")
 
 
 class HostChoice(NamedTuple):
@@ -59,28 +58,3 @@ def choose_host() -> HostChoice:
             "Run `pybridge setup --juliacall`, or unset PYBRIDGE_HOST."
         )
     return HostChoice("direct", reason)
-
-
-def _bring_up() -> ctypes.PyDLL:
-    executable = choose_host().juliacall_executable
-    if executable is None:
-        return _start_directly()
-    juliacall_host.start(executable)
-    library = libjulia.already_running()
-    if library is None:
-        raise SetupError("juliacall started no Julia. Remove its `init=no` option.")
-    return library
-
-
-def _start_directly() -> ctypes.PyDLL:
-    julia = find_julia()
-    os.environ.setdefault("JULIA_PYTHONCALL_EXE", sys.executable)  # for a later `using PythonCall`
-    library = libjulia.start(julia)
-    process = os.getpid()
-
-    @atexit.register
-    def shut_down() -> None:
-        if os.getpid() == process:  # a forked child has none of Julia's threads
-            libjulia.shut_down(library)
-
-    return library

@@ -4,36 +4,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._calls import JuliaValue
+from pybridge._objective.batches import Batch, Batches
 
 if TYPE_CHECKING:
     import torch
 
-    from pybridge._objective.batches import Batch, Batches
     from pybridge._objective.engine import Engine
-
-# These three import what they make when they are called, since that imports torch.
-
-
-def new_batch(*args: Any, **keywords: Any) -> "Batch":
-    from pybridge._objective.batches import Batch
-
-    return Batch(args, keywords)
-
-
-def new_batches(batches: Iterable[Any], weights: Any, keywords: dict[str, Any]) -> "Batches":
-    from pybridge._objective.batches import Batches
-
-    return Batches(batches, weights, keywords)
-
-
-def new_engine(
-    model: Any, loss: Any, staged: bool | None, distributed: Any, dtype: Any
-) -> "Engine":
-    from pybridge._objective.engine import Engine
-
-    return Engine(model, loss, staged, distributed, dtype)
 
 
 class Objective:
@@ -67,9 +45,11 @@ class Objective:
         staged: bool | None = None,
         distributed: "bool | torch.distributed.ProcessGroup | None" = None,
     ) -> None:
+        from pybridge._objective.engine import Engine  # here, since it imports torch
+
         if isinstance(loss, JuliaValue):
-            loss = _runtime.request("loss_for_python", loss)
-        self._adopt(new_engine(model, loss, staged, distributed, dtype), None)
+            loss = _gate.request("loss_for_python", loss)
+        self._adopt(Engine(model, loss, staged, distributed, dtype), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
         # This object and its Julia twin both hold the engine, which holds neither. A cycle
@@ -86,19 +66,26 @@ class Objective:
             existing._adopt(engine, twin)
         return existing
 
+    def _for_julia(self) -> Any:
+        """Always the same twin, so that the handles are the same at every call."""
+        if self._twin is None:
+            with self._engine.lock:
+                self._twin = self._twin or _gate.request("objective_around", self._engine)
+        return self._twin
+
     def __call__(self, /, *batch: Any, **keywords: Any) -> float:
         """Return the loss on `batch`, and fill `gradient`. Keywords go to the loss.
 
         If memory runs out, the step is undone and tried once more after `reclaim`.
         """
-        return self._engine(*batch, **keywords)
+        return self._engine.differentiate(Batch(batch, keywords))
 
     def evaluate(self, /, *batch: Any, **keywords: Any) -> float:
         """Return the loss on `batch` in eval mode, with the newest weights and no graph.
 
         It sets `metrics`, and leaves `gradient`, the buffers and each module's mode as they were.
         """
-        return self._engine.evaluate(new_batch(*batch, **keywords))
+        return self._engine.evaluate(Batch(batch, keywords))
 
     def accumulate(
         self,
@@ -112,14 +99,14 @@ class Objective:
         Each batch is a tuple of the loss's arguments or a dict of its keywords, and only one is in
         memory at a time. `weights`, such as the batches' sizes, make the means weighted.
         """
-        return self._engine.differentiate(new_batches(batches, weights, keywords))
+        return self._engine.differentiate(Batches(batches, weights, keywords))
 
     def hvp(self, /, vector: "torch.Tensor", *batch: Any, **keywords: Any) -> "torch.Tensor":
         """Return the product of the loss's Hessian on `batch` with the flat `vector`.
 
         It leaves `gradient`, running statistics and random generators as they were.
         """
-        return self._engine.hvp(vector, new_batch(*batch, **keywords))
+        return self._engine.hvp(vector, Batch(batch, keywords))
 
     @property
     def parameters(self) -> "torch.Tensor":
@@ -173,8 +160,8 @@ class Objective:
     def close(self) -> None:
         """Give the model ordinary weights back, and release Julia's handles."""
         self._engine.close()
-        if self._twin is not None and _runtime.can_enter():
-            _runtime.request("close", self._twin)
+        if self._twin is not None and _gate.can_enter():
+            _gate.request("release!", self._twin)
 
     def __enter__(self) -> Self:
         return self

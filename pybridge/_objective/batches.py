@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 _MISMATCH = "there must be as many weights as batches. Give one for each, or none."
 
 # Told a batch's position, and those of its tensors that the loss has written.
-Watch = Callable[[int, list[torch.Tensor]], None]
+Watch = Callable[[int, "list[torch.Tensor]"], None]
 
 
 class Batch(NamedTuple):
@@ -19,8 +20,10 @@ class Batch(NamedTuple):
     watch: Watch | None = None
     position: int = 0
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> "list[torch.Tensor]":
         """Those in its tuples, lists and dicts whose writes torch counts."""
+        import torch
+
         found, seen = [], set()
         pending = [*self.args, *self.keywords.values()]
         for value in pending:

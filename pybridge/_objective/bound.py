@@ -98,9 +98,7 @@ class Bound:
                 loss, extras = metrics.split(self.loss(self.model, *batch.args, **batch.keywords))
                 check_loss(loss, needs_graph=differentiate is not None)
                 if differentiate is not None:
-                    # A device's backward thread could not enter Julia.
-                    with torch.autograd.set_multithreading_enabled(False):
-                        differentiate(loss)
+                    differentiate(loss)
                     self._check_unwritten(version)
             return loss, extras
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from pybridge._autograd.fingerprint import Fingerprint
-from pybridge._moving import has_its_memory, is_dense, is_held_once
+from pybridge._memory.moving import has_its_memory, is_dense, is_held_once
 
 _SMALL = 2**18  # bytes
 
@@ -61,7 +61,7 @@ class Saved(NamedTuple):
             self.buffer.data = self.values.clone()
 
 
-class BufferCheckpoint:
+class SavedBuffers:
     def __init__(self, modules: Iterable[nn.Module], history: History) -> None:
         self._history = history
         self._watched: list[tuple[Saved, int, Fingerprint | None]] = []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pybridge._moving import check_memory, is_dense, reach
+from pybridge._memory.moving import check_memory, is_dense, reach
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)

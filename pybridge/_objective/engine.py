@@ -4,27 +4,39 @@ A call goes one way: through the reducer, over its batches, through the retry, t
 """
 
 import contextlib
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from pybridge._governor.out_of_memory import is_out_of_memory, retry_on_oom
 from pybridge._objective import hessian, metrics
 from pybridge._objective.batches import Batch, Batches, written_batch
 from pybridge._objective.bound import Bound, Differentiate
-from pybridge._objective.buffers import BufferCheckpoint, History
-from pybridge._objective.checkpoint import RandomCheckpoint
+from pybridge._objective.buffers import History, SavedBuffers
 from pybridge._objective.checks import ModelChanged, check_flat
+from pybridge._objective.generators import SavedGenerators
 from pybridge._objective.ranks import join_ranks
 from pybridge._objective.vectors import SUPERSEDED
+from pybridge._recovery import is_out_of_memory, retry_on_oom
 
 Data = Batch | Batches
+F = TypeVar("F", bound=Callable[..., Any])
 
 # By the id of a parameter, which can lie in only one flat vector.
 _owners: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+
+
+def _one_at_a_time(method: F) -> F:
+    @functools.wraps(method)
+    def locked(self: "Engine", *args: Any) -> Any:
+        with self.lock:
+            return method(self, *args)
+
+    return cast(F, locked)
 
 
 class Engine:
@@ -38,6 +50,7 @@ class Engine:
     ) -> None:
         self._reducer = reducer = join_ranks(distributed)
         self._claimed: set[int] = set()
+        self.lock = threading.RLock()  # held by the thread that computes
         with torch.inference_mode(False):
             bound = reducer.agree_on(lambda: Bound(model, loss, staged, dtype, reducer.spare))
             self._claim(bound)
@@ -83,6 +96,7 @@ class Engine:
                 guard.watched.value = self._take_in(bound.modules())
         return bound
 
+    @_one_at_a_time
     def sync(self) -> None:
         bound = self.bound
         self._take_in(bound.modules())
@@ -90,25 +104,26 @@ class Engine:
         torch.clear_autocast_cache()
         bound.guard.watched.value = True
 
-    def __call__(self, /, *batch: Any, **keywords: Any) -> float:
-        return self.differentiate(Batch(batch, keywords))
-
+    @_one_at_a_time
     def differentiate(self, data: Data) -> float:
         bound = self.bound
         loss, self.metrics = self._call(data, bound.backward, bound.storage.message)
         bound.storage.publish_gradient()
         return loss
 
+    @_one_at_a_time
     def loss_only(self, data: Data) -> float:
         # Still with a graph: without one, torch may choose kernels that round differently.
         loss, self.metrics = self._call(data, lambda _loss: None, self._message(0))
         return loss
 
+    @_one_at_a_time
     def evaluate(self, data: Data) -> float:
         with self.bound.in_eval_mode():
             loss, self.metrics = self._call(data, None, self._message(0), undo=True)
         return loss
 
+    @_one_at_a_time
     def hvp(self, vector: Any, data: Data) -> torch.Tensor:
         bound = self.bound
         like = bound.storage.data
@@ -119,7 +134,7 @@ class Engine:
             direction = check_flat(vector, like, "the vector").contiguous()
             hessian.multiply(loss, bound.flat.slots, direction, product)
 
-        generators = RandomCheckpoint(bound.flat.device)
+        generators = SavedGenerators(bound.flat.device)
         try:
             with hessian.twice_differentiable():
                 self._call(data, multiply, message, undo=True)
@@ -130,8 +145,8 @@ class Engine:
     def _message(self, length: int) -> torch.Tensor:
         return self.bound.storage.message.new_zeros(length + self._reducer.spare)
 
-    def save_buffers(self, modules: list[nn.Module]) -> BufferCheckpoint:
-        return BufferCheckpoint(modules, self._history)
+    def save_buffers(self, modules: list[nn.Module]) -> SavedBuffers:
+        return SavedBuffers(modules, self._history)
 
     def _call(
         self,
@@ -184,7 +199,7 @@ class Engine:
             mean.add_(result, alpha=share)
             loss += share * value
             total += share
-            extras = metrics.blend(extras, new, share / total)
+            extras = metrics.blend(extras, new, share / total, {})
         assert mean is not None
         result.copy_(mean.div_(total))
         return loss / total, extras
@@ -194,7 +209,7 @@ class Engine:
         batch: Batch,
         differentiate: Differentiate | None,
         modules: list[nn.Module],
-        buffers: BufferCheckpoint,
+        buffers: SavedBuffers,
     ) -> tuple[float, Any]:
         bound = self.bound
         tensors = batch.tensors()
@@ -207,7 +222,7 @@ class Engine:
 
         def attempt() -> tuple[float, Any]:
             self._take_in(modules, take_back=take_back)
-            generators = RandomCheckpoint(bound.flat.device)
+            generators = SavedGenerators(bound.flat.device)
             if differentiate == bound.backward:
                 bound.storage.discard_gradient()
             try:
@@ -229,6 +244,7 @@ class Engine:
             batch.watch(batch.position, written())
         return result
 
+    @_one_at_a_time
     def close(self, reason: str = "this Objective is closed. Make a new one.") -> None:
         bound = self._state
         if isinstance(bound, str):

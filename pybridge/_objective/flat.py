@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from pybridge._moving import check_memory, evict, followers_of, move
+from pybridge._memory.moving import check_memory, evict, followers_of, move
+from pybridge._memory.pages import Zeros
 from pybridge._objective.checks import ModelChanged, warn_if_shared
 from pybridge._objective.places import Slot
-from pybridge._pages import Zeros
 
 _RUN_ALIGNMENT = 64
 

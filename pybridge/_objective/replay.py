@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from pybridge._autograd.fingerprint import Fingerprint
-from pybridge._moving import is_dense
+from pybridge._memory.moving import is_dense
 from pybridge._objective.batches import written_batch
 from pybridge._objective.buffers import Saved
-from pybridge._objective.checkpoint import RandomCheckpoint
 from pybridge._objective.engine import Data, Engine
+from pybridge._objective.generators import SavedGenerators
 
 
 class Replay:
@@ -22,7 +22,7 @@ class Replay:
     def __init__(self, engine: Engine, data: Data) -> None:
         self._engine = engine
         self._data = data._replace(watch=_Inputs().watch)
-        self._generators: RandomCheckpoint | None = None
+        self._generators: SavedGenerators | None = None
         self._has_drawn = False
         self._modes: list[bool] = []
         self._found: dict[tuple[int, str], Saved] = {}  # the buffers that it writes, as they were
@@ -51,7 +51,7 @@ class Replay:
         # What other steps have learnt since must outlast this evaluation.
         is_latest = self._left is None or self._left.matches(self._written())
         buffers = self._engine.save_buffers(modules)
-        generators = RandomCheckpoint(bound.flat.device)
+        generators = SavedGenerators(bound.flat.device)
         self._generators = self._generators or generators
         self._generators.restore()
         for saved in self._found.values():

@@ -9,12 +9,12 @@ import collections
 import torch
 from torch import nn
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._memory.pages import Zeros
 from pybridge._objective.checks import vector_dtype
 from pybridge._objective.flat import FlatWeights
 from pybridge._objective.places import Slot
-from pybridge._pages import Zeros
 
 
 class Aliased:
@@ -179,7 +179,7 @@ def choose_storage(
     dtype = vector_dtype(trainable, dtype)
     flat = FlatWeights(trainable, spare)
     if staged is None:
-        staged = not _runtime.shares_memory_of(flat.device)
+        staged = not _gate.shares_memory_of(flat.device)
     if staged or any(run.data.dtype != dtype for run in flat.runs):
         return Mirrored(flat, dtype, staged, spare)
     return Aliased(flat)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from pybridge._moving import storage_of
+from pybridge._memory.moving import storage_of
 from pybridge._objective.places import Place, Slot
 
 SUPERSEDED = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._calls import JuliaValue
 from pybridge._errors import JuliaError
 from pybridge._optimizer import checkpoints
@@ -39,7 +39,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
                 f"the rule must be a Julia value, not a {type(rule).__name__}. Make one with "
                 'pybridge.seval, as in seval("using Optimisers; Adam()").'
             )
-        self._name, own, self._widens, self._step_all, self._find_fault = _runtime.request(
+        self._name, own, self._widens, self._step_all, self._find_fault = _gate.request(
             "update_rule", rule, tuple(options)
         )
         super().__init__(params, own | options)
@@ -53,13 +53,15 @@ class JuliaOptimizer(torch.optim.Optimizer):
         groups, state = [], self.state
         parameters: list[torch.Tensor] = []
         for group in self.param_groups:
-            members = tuple([p for p in group["params"] if p.grad is not None])
-            groups.append((_options(group), members, tuple([state[p] for p in members])))
+            members = [p for p in group["params"] if p.grad is not None]
+            groups.append((_options(group), len(members)))
             parameters += members
         # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
         torch.autograd.graph.increment_version(parameters)
         with torch.no_grad():
-            self._step_all(groups, Staging(parameters, self._widens))
+            self._step_all(
+                groups, Staging(parameters, [state[p] for p in parameters], self._widens)
+            )
         return loss
 
     def _parameters(self) -> list[torch.Tensor]:

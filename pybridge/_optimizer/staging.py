@@ -4,21 +4,25 @@ from typing import Any
 
 import torch
 
-from pybridge import _runtime
-from pybridge._moving import align, check_memory, is_dense, is_misaligned
+from pybridge import _gate
+from pybridge._memory.moving import align, check_memory, is_dense, is_misaligned
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class Staging:
-    def __init__(self, parameters: list[torch.Tensor], widens: bool) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: list[torch.Tensor], states: list[Any], widens: bool) -> None:
+        self._parameters, self._states = parameters, states
         self._widens = widens
         self._shared: dict[torch.device, bool] = {}
         self._copy: torch.Tensor | None = None
 
-    def fetch(self, parameter: torch.Tensor, state: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    def lists(self) -> tuple[list[Any], ...]:
+        return self._parameters, self._states
+
+    def fetch(self, index: int) -> tuple[torch.Tensor, ...]:
         """The weights and the gradient, in a place and a type that the rule can compute with."""
+        parameter, state = self._parameters[index], self._states[index]
         assert parameter.grad is not None
         if parameter.is_cpu and is_dense(parameter):
             check_memory(parameter, "a parameter")
@@ -26,7 +30,7 @@ class Staging:
                 align(self._parameters)
         device, dtype = parameter.device, parameter.dtype
         if device not in self._shared:
-            self._shared[device] = _runtime.shares_memory_of(device)
+            self._shared[device] = _gate.shares_memory_of(device)
         if not self._shared[device]:
             device = torch.device("cpu")
         # In bfloat16 0.999 is 1, and in float16 a squared gradient is often 0.
@@ -40,12 +44,15 @@ class Staging:
         self._copy = None if values is parameter else values
         return values, parameter.grad.to_dense().to(device, dtype)
 
-    def write_back(self, parameter: torch.Tensor) -> None:
+    def write_back(self, index: int) -> None:
         if self._copy is not None:
-            parameter.copy_(self._copy)
+            self._parameters[index].copy_(self._copy)
             self._copy = None
 
-    @staticmethod
-    def store(state: dict[str, Any], key: str, value: torch.Tensor) -> None:
-        """A copy, since the rule may have given its gradient, or an array that it uses again."""
-        state[key] = value.clone()
+    def store(self, index: int, changed: dict[str, Any], removed: list[str]) -> None:
+        """Copies, since the rule may have given its gradient, or an array that it uses again."""
+        state = self._states[index]
+        for key in removed:
+            del state[key]
+        for key, value in changed.items():
+            state[key] = value.clone() if isinstance(value, torch.Tensor) else value

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._governor import readings
 
 _MARKS = {  # counter: its label, colour and height on the axes
@@ -16,7 +16,7 @@ _MARKS = {  # counter: its label, colour and height on the axes
 
 
 def _collections() -> dict[str, int]:
-    every, full = _runtime.request("collections") if _runtime.can_enter() else (0, 0)
+    every, full = _gate.request("collections") if _gate.can_enter() else (0, 0)
     python = gc.get_stats()[-1]["collections"]
     return {"julia": every, "julia_full": full, "python_full": python}
 
@@ -33,7 +33,7 @@ class Recorder:
     __module__ = "pybridge"
 
     def __init__(self) -> None:
-        _runtime.join_running_julia()
+        _gate.join_running_julia()
         self.memory: dict[str, dict[int, int]] = {}
         self.collections: dict[str, list[int]] = {kind: [] for kind in _MARKS}
         self._steps = 0

@@ -102,3 +102,8 @@ def report() -> Report:
     finally:
         if collecting:
             gc.enable()
+
+
+def report_for_julia() -> tuple[Any, ...]:
+    taken = report()
+    return list(taken.devices), list(taken.holders), str(taken), taken._repr_html_()

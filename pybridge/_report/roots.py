@@ -8,7 +8,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.strays import ancestry, held_from_outside
 from pybridge._report.walk import Found, Root, Walk
@@ -18,7 +18,7 @@ HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
 
 
 class Hold(NamedTuple):
-    """One of Julia's, as `julia/src/report/holdings.jl` lists them."""
+    """One of Julia's, as `julia/src/report/report.jl` lists them."""
 
     name: str
     value: Any  # a Python object, or a handle's torch storage, or None
@@ -29,8 +29,8 @@ class Hold(NamedTuple):
 
 
 def julia_holds() -> list[Hold]:
-    _runtime.join_running_julia()
-    return [Hold(*hold) for hold in _runtime.request("holdings")] if _runtime.can_enter() else []
+    _gate.join_running_julia()
+    return [Hold(*hold) for hold in _gate.request("holdings")] if _gate.can_enter() else []
 
 
 def running_shell() -> Any:

@@ -9,7 +9,7 @@ function PyBridge.new_reference(x::Union{Py, PyArray, PyDict, PyIterable, PyList
     return GC.@preserve wrapper PyBridge.share_reference(PyPtr(PythonCall.getptr(wrapper)))
 end
 
-PyBridge.wrapped_exception(err::PyException) = PyBridge.new_reference(Py(err))
+PyBridge.wrapped_exception(err::PyException) = Py(err)
 PyBridge.wrapper_like(::Py) = Py
 
 const PythonCallPtr = typeof(PythonCall.getptr(PythonCall.PyNULL))
@@ -17,8 +17,7 @@ const PythonCallPtr = typeof(PythonCall.getptr(PythonCall.PyNULL))
 # A handle goes as a tensor. PythonCall's own array wrapper would give out its bare pointer,
 # which no release could take back.
 function PythonCall.Py(x::Union{Object, Objective, Handle, ViewOf{Handle}})
-    PyBridge.enter_python()
-    return PythonCall.pynew(PythonCallPtr(PyBridge.to_python(x)))
+    return PyBridge.cross(() -> PythonCall.pynew(PythonCallPtr(PyBridge.to_python(x))))
 end
 
 PythonCall.ispy(::Object) = true
@@ -29,20 +28,20 @@ for operator in (:+, :-, :*, :/, :^, :(==), :<, :<=, :>, :>=)
 end
 
 PyBridge.isreleasable(::Py) = true
+PyBridge.isforeign(::Py) = true
 
 "`pybuiltins.None` and its like: single wrappers that all of PythonCall uses."
 const SHARED = Base.IdSet{Any}()
 
 function PyBridge.release!(x::Py)
-    PyBridge.enter_python()
     x in SHARED && return nothing
-    tombstone = PythonCall.pynew(PythonCallPtr(PyBridge.incref(PyBridge.tombstone())))
-    disable_sigint() do
-        # a null `Py` would crash whatever touched it
+    return PyBridge.guarded() do
+        # A null `Py` would crash whatever touched it.
+        tombstone = PythonCall.pynew(PythonCallPtr(PyBridge.tombstone()))
         PythonCall.pydel!(x)
         PythonCall.pycopy!(x, tombstone)
+        PythonCall.pydel!(tombstone)
     end
-    return PythonCall.pydel!(tombstone)
 end
 
 function PyBridge.release!(::PyArray)
@@ -60,6 +59,7 @@ include("call_hook.jl")
 
 function __init__()
     PyBridge.offer_python(PythonCall.python_library_handle())
+    mark_calls()
     builtins = PythonCall.pybuiltins
     union!(SHARED, getfield(builtins, name) for name in names(builtins; all = true))
     push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)

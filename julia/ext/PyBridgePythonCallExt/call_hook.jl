@@ -1,67 +1,53 @@
-# `govern!`'s trigger, and the only code that relies on PythonCall's internals.
+# The only code that relies on PythonCall's internals.
 #
-# PythonCall reaches CPython through the function pointers in `PythonCall.C.POINTERS`. The hook
-# replaces those that can allocate with wrappers that run the pressure check first. Julia calls
-# the wrappers directly, so no Python frame lies between a collection and the user's code. torch's
-# module hooks would miss functional code and break `torch.compile`, and a watchdog thread would
-# miss loops that stay in C.
+# PythonCall reaches CPython through the function pointers in `PythonCall.C.POINTERS`. Each that may
+# wait for the GIL is replaced by a wrapper that lets other threads collect meanwhile. Under `govern!`,
+# those that can allocate also run the pressure check first. torch's module hooks would miss
+# functional code and break `torch.compile`, and a watchdog thread would miss loops that stay in C.
 
 const TESTED_VERSIONS = (v"0.9.37",)
 
-const OPERATORS = (:Add, :Subtract, :Multiply, :MatrixMultiply, :TrueDivide, :FloorDivide)
+may_wait(entry) = !PyBridge.CPython.keeps_gil(first(entry))
 
-# name => how many objects it takes; each returns an object
-const HOOKED = (
-    :PyObject_Call => 3,
-    :PyObject_CallObject => 2,
-    :PyObject_GetItem => 2,
-    :PyIter_Next => 1,
-    :PyNumber_Negative => 1,
-    :PyNumber_Positive => 1,
-    :PyNumber_Absolute => 1,
-    :PyNumber_Invert => 1,
-    :PyNumber_Power => 3,
-    (Symbol(:PyNumber_, op) => 2 for op in (OPERATORS..., :Remainder, :And, :Or, :Xor))...
-)
-
-const ORIGINALS = fill(C_NULL, length(HOOKED))
+const SIGNATURES = sort!(filter(may_wait, collect(PythonCall.C.CAPI_FUNC_SIGS)); by = first)
+const ORIGINALS = fill(C_NULL, length(SIGNATURES))
+const ALLOCATING = r"^PyObject_(Call|GetItem)|^PyIter_Next|^PyNumber_(?!InPlace|Long|Float|Index)"
 const HOOKED_CALLS = Ref(0)
 
-@inline function before_call()
+function before_call()
     HOOKED_CALLS[] += 1
-    PyBridge.on_owner_thread() && PyBridge.pulse(PyBridge.AT_CALL)
+    time_ns() < PyBridge.AT_CALL.due ||
+        !PyBridge.can_enter() ||
+        PyBridge.guarded(() -> PyBridge.pulse(PyBridge.AT_CALL))
     return nothing
 end
 
-for (index, (name, arity)) in enumerate(HOOKED)
-    wrapper = Symbol(:checked_, name)
-    args = [Symbol(:arg, i) for i in 1:arity]
-    types = Expr(:tuple, fill(PyPtr, arity)...)
-    @eval function $wrapper($(args...))
-        before_call()
-        return ccall(ORIGINALS[$index], PyPtr, $types, $(args...))
+let marking = Expr(:block), checking = Expr(:block)
+    for (index, (name, (types, result))) in enumerate(SIGNATURES)
+        args = [Symbol(:arg, i) for i in eachindex(types)]
+        marked, checked = Symbol(:marked_, name), Symbol(:checked_, name)
+        install(f) = :(
+            PythonCall.C.POINTERS.$name = @cfunction($f, $result, ($(types...),))
+        )
+        @eval $marked($(args...)) = PyBridge.Runtime.@outside ccall(
+            ORIGINALS[$index],
+            $result,
+            ($(types...),),
+            $(args...),
+        )
+        push!(marking.args, install(marked))
+        occursin(ALLOCATING, String(name)) || continue
+        @eval $checked($(args...)) = (before_call(); $marked($(args...)))
+        push!(checking.args, install(checked))
     end
-    @eval wrapper_address(::Val{$index}) = @cfunction($wrapper, PyPtr, $types)
+    @eval remove_hook() = $marking
+    @eval install_hook() = $checking
 end
 
-ishooked() = first(ORIGINALS) != C_NULL
-
-function install_hook()
-    table = PythonCall.C.POINTERS
-    for (index, (name, _)) in enumerate(HOOKED)
-        ORIGINALS[index] = getfield(table, name)
-        setfield!(table, name, wrapper_address(Val(index)))
-    end
-    return nothing
-end
-
-function remove_hook()
-    for (index, (name, _)) in enumerate(HOOKED)
-        ORIGINALS[index] == C_NULL ||
-            setfield!(PythonCall.C.POINTERS, name, ORIGINALS[index])
-    end
-    fill!(ORIGINALS, C_NULL)
-    return nothing
+function mark_calls()
+    PyBridge.isprecompiling() && return nothing
+    map!(entry -> getfield(PythonCall.C.POINTERS, first(entry)), ORIGINALS, SIGNATURES)
+    return remove_hook()
 end
 
 function hook_works()
@@ -73,7 +59,6 @@ end
 "Install or remove the hook, and return whether it is in place."
 function set_hook(enabled::Bool; version::VersionNumber = pkgversion(PythonCall))
     enabled || (remove_hook(); return false)
-    ishooked() && return true
     if version in TESTED_VERSIONS
         disable_sigint(install_hook)
         hook_works() && return true

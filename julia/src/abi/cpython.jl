@@ -7,6 +7,7 @@ Functions keep their C names and conventions. The caller holds the GIL.
 """
 module CPython
 
+using ..Runtime: @outside
 using Libdl: dlsym
 
 "The pointee of `PyObject *`. Its layout is never read."
@@ -26,9 +27,14 @@ const FUNCTIONS = (
     :Py_IncRef => (Cvoid, PyPtr),
     :Py_DecRef => (Cvoid, PyPtr),
     :PyGILState_Check => (Cint,),
+    :PyGILState_Ensure => (Cint,),
+    :PyGILState_Release => (Cvoid, Cint),
+    :PyEval_SaveThread => (Ptr{Cvoid},),
+    :PyEval_RestoreThread => (Cvoid, Ptr{Cvoid}),
+    :PyErr_CheckSignals => (Cint,),
+    :PyErr_SetInterrupt => (Cvoid,),
     :PyImport_ImportModule => (PyPtr, Cstring),
     :PyImport_ExecCodeModule => (PyPtr, Cstring, PyPtr),
-    :PyErr_Occurred => (PyPtr,),
     :PyErr_Clear => (Cvoid,),
     :PyErr_Fetch => (Cvoid, Ref{PyPtr}, Ref{PyPtr}, Ref{PyPtr}),
     :PyErr_NormalizeException => (Cvoid, Ref{PyPtr}, Ref{PyPtr}, Ref{PyPtr}),
@@ -44,7 +50,7 @@ const FUNCTIONS = (
     :PyObject_CallOneArg => (PyPtr, PyPtr, PyPtr),
     :PyObject_GetAttr => (PyPtr, PyPtr, PyPtr),
     :PyObject_Repr => (PyPtr, PyPtr),
-    :PyObject_IsTrue => (Cint, PyPtr),
+    :PyList_GetItem => (PyPtr, PyPtr, Int),
     :PySequence_Tuple => (PyPtr, PyPtr),
     :PyMapping_Items => (PyPtr, PyPtr),
     :PyTuple_New => (PyPtr, Int),
@@ -55,7 +61,6 @@ const FUNCTIONS = (
     :PyDict_New => (PyPtr,),
     :PyDict_Size => (Int, PyPtr),
     :PyDict_SetItem => (Cint, PyPtr, PyPtr, PyPtr),
-    :PyDict_DelItem => (Cint, PyPtr, PyPtr),
     :PyWeakref_NewRef => (PyPtr, PyPtr, PyPtr),
     :PyLong_FromLongLong => (PyPtr, Clonglong),
     :PyLong_FromString => (PyPtr, Cstring, Ptr{Cvoid}, Cint),
@@ -103,9 +108,16 @@ end
 "The addresses in the running interpreter, such as `py.None` and `py.dict`."
 const py = Table()
 
+"Whether the C function `name` never runs Python code, which may hand the GIL to another thread."
+function keeps_gil(name::Symbol)
+    brief = r"IncRef|_Check$|_Type$|IsSubtype|_Size|(Tuple|List)_GetItem|Long_|Capsule_[IGS]|Occurred"
+    return occursin(brief, String(name))
+end
+
 for (name, (result, types...)) in FUNCTIONS
     args = [Symbol(:arg, i) for i in eachindex(types)]
-    @eval $name($(args...)) = ccall(py.$name, $result, ($(types...),), $(args...))
+    call = :(ccall(py.$name, $result, ($(types...),), $(args...)))
+    @eval $name($(args...)) = $(keeps_gil(name) ? call : :(@outside $call))
 end
 
 "Point every function of this module at the loaded `library`."
@@ -146,7 +158,7 @@ incref(ptr::PyPtr) = (Py_IncRef(ptr); ptr)
 "The type of `ptr`, as a borrowed reference."
 function type_of(ptr::PyPtr)
     type = PyObject_Type(ptr)
-    Py_DecRef(type)
+    ccall(py.Py_DecRef, Cvoid, (PyPtr,), type) # never the last, so this runs nothing
     return type
 end
 

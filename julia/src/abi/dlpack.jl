@@ -5,6 +5,7 @@ module DLPack
 
 using ..CPython: CPython, NULL, PyPtr
 using ..PyBridge: ExchangeError
+using ..Runtime: @outside
 
 const MAJOR_VERSION = 1
 const MINOR_VERSION = 3
@@ -128,9 +129,7 @@ struct Layout
     writable::Bool
     device::Device
     dtype::DLDataType
-    span::UnitRange{
-        UInt,
-    } # the addresses of the bytes from the lowest element to the highest
+    span::UnitRange{UInt} # the bytes from the lowest element to the highest
 
     function Layout(
         @nospecialize(T::DataType),
@@ -167,9 +166,8 @@ end
 
 nbytes(layout::Layout) = Int(length(layout.span))
 
-function lies_within(layout::Layout, start::UInt, nbytes::UInt)
-    return isempty(layout) ||
-        start <= first(layout.span) && last(layout.span) < start + nbytes
+function lies_within(span::UnitRange{UInt}, start::UInt, nbytes::UInt)
+    return isempty(span) || start <= first(span) && last(span) < start + nbytes
 end
 
 "Whether the elements lie as those of an `Array` do."
@@ -192,10 +190,7 @@ struct Export
 end
 
 const NO_EXPORT = Export(C_NULL, true)
-const ENDED_EXPORT = Export(
-    C_NULL,
-    false,
-) # deleted early, since something else holds the memory
+const ENDED_EXPORT = Export(C_NULL, false) # something else holds the memory
 
 function delete(taken::Export)
     taken.managed == C_NULL && return nothing
@@ -204,7 +199,7 @@ function delete(taken::Export)
         fieldoffset(DLManagedTensorVersioned, 4) :
         fieldoffset(DLManagedTensor, 3)
     deleter = unsafe_load(Ptr{Ptr{Cvoid}}(taken.managed + offset))
-    deleter == C_NULL || ccall(deleter, Cvoid, (Ptr{Cvoid},), taken.managed)
+    deleter == C_NULL || @outside ccall(deleter, Cvoid, (Ptr{Cvoid},), taken.managed)
     return nothing
 end
 
@@ -236,7 +231,13 @@ end
 "Export `tensor`. Gives `NO_EXPORT`, with a Python error set, on failure."
 function take_tensor(api::DLPackExchangeAPI, tensor::PyPtr)
     managed = Ref(C_NULL)
-    status = ccall(api.from_python, Cint, (PyPtr, Ref{Ptr{Cvoid}}), tensor, managed)
+    status = @outside ccall(
+        api.from_python,
+        Cint,
+        (PyPtr, Ref{Ptr{Cvoid}}),
+        tensor,
+        managed,
+    )
     return status == 0 ? Export(managed[], true) : NO_EXPORT
 end
 
@@ -257,31 +258,27 @@ function header(taken::Export)
     return managed.tensor, managed.flags
 end
 
-# Of a tensor from torch, by torch's order of the axes.
+# By the producer's order of the axes.
 axis_length(tensor::DLTensor, i::Integer) = Int(unsafe_load(tensor.shape, i))
 axis_stride(tensor::DLTensor, i::Integer, packed::Int) = tensor.strides == C_NULL ?
     packed :
     Int(unsafe_load(tensor.strides, i))
 
 "Check a producer's tensor and say where its elements lie."
-function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = true)
+function layout(taken::Export; writable::Bool = true)
     tensor, flags = header(taken)
-    writable &= flags & (READ_ONLY | IS_COPIED) ==
-        0 # a write to a producer's copy would be lost
+    writable &= flags & (READ_ONLY | IS_COPIED) == 0 # a write to a copy would be lost
     device = tensor.device.type in HOST_DEVICES ? HOST : tensor.device
     T = element_type(tensor.dtype)
     rank = Int(tensor.ndim)
     0 <= rank <= MAX_RANK || malformed("rank $rank, outside 0 to $MAX_RANK")
     rank > 0 && tensor.shape == C_NULL && malformed("no shape")
-    resize!(size, rank)
-    resize!(strides, rank)
+    size, strides = zeros(Int, rank), zeros(Int, rank)
     count, overflow = 1, false
     for i in 1:rank
         size[i] = unsafe_load(tensor.shape, rank + 1 - i)
         size[i] < 0 && malformed("a negative length in its shape")
-        strides[i] = tensor.strides == C_NULL ?
-            count :
-            unsafe_load(tensor.strides, rank + 1 - i)
+        strides[i] = axis_stride(tensor, rank + 1 - i, count)
         count, overflow = Base.mul_with_overflow(count, max(size[i], 1))
         overflow && malformed("a shape or strides that overflow")
     end
@@ -298,21 +295,19 @@ function layout(taken::Export, size = Int[], strides = Int[]; writable::Bool = t
     return found
 end
 
-const SCRATCH = (Int[], Int[])
-
-"""
-The layout of real numbers on the host. For anything else, `nothing` instead of an error.
-
-Its size and strides last until the next call, so run no Python code while it is in use.
-"""
-function plain_layout(taken::Export)
-    found = try
-        layout(taken, SCRATCH...)
-    catch err
-        err isa ExchangeError || rethrow()
+"The bytes of a packed, aligned, nonempty tensor of real numbers on the host, or else `nothing`."
+function packed_span(tensor::DLTensor)
+    tensor.device == HOST && tensor.dtype.code != COMPLEX && tensor.dtype.bits >= 8 ||
         return nothing
+    count = 1
+    for i in tensor.ndim:-1:1
+        n = axis_length(tensor, i)
+        n == 1 || axis_stride(tensor, i, count) == count || return nothing
+        count *= n
     end
-    return found.device == HOST && found.dtype.code != COMPLEX ? found : nothing
+    address, size = UInt(tensor.data) + tensor.byte_offset, UInt(tensor.dtype.bits ÷ 8)
+    count > 0 && address % size == 0 || return nothing
+    return UnitRange{UInt}(address, address + count * size - 1)
 end
 
 # Producing
@@ -354,7 +349,7 @@ end
 "Import `block`. Gives `NULL`, with a Python error set and the deleter not called, on failure."
 function give_tensor(api::DLPackExchangeAPI, block::Ptr{Cvoid})
     tensor = Ref(NULL)
-    status = ccall(api.to_python, Cint, (Ptr{Cvoid}, Ref{PyPtr}), block, tensor)
+    status = @outside ccall(api.to_python, Cint, (Ptr{Cvoid}, Ref{PyPtr}), block, tensor)
     return status == 0 ? tensor[] : NULL
 end
 

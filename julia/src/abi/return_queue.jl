@@ -6,7 +6,7 @@ The queue on which Python gives back what Julia lent.
 A consumer may call a deleter on any thread, without the GIL, during a collection, in a forked
 child or at shutdown. A `@cfunction` enters Julia's runtime and crashes in several of those
 places. So the deleter is a few instructions of LLVM IR that push the block onto a lock-free
-list, and the owner thread takes the list later.
+list, and the gate takes the list later.
 
 A block's second word (DLPack's `manager_ctx`) holds the address of the list's head while the
 block is out, and the next block once it is back.

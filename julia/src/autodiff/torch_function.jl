@@ -20,13 +20,7 @@ struct TorchFunction
 end
 
 function TorchFunction(f; retain_graph::Bool = false)
-    enter_python()
-    return TorchFunction(
-        Object(call_half(:new_runner, f), UNSCOPED),
-        retain_graph,
-        (;),
-        nothing,
-    )
+    return TorchFunction(keep(ask(:Runner, f)), retain_graph, (;), nothing)
 end
 
 (f::TorchFunction)(args...) = first(run_forward(f, split_weights(args)..., false))
@@ -41,11 +35,11 @@ split_weights(args::Tuple{NamedTuple, Vararg}) = first(args), Base.tail(args)
 
 Copies of the module's trainable parameters, under torch's names.
 """
-weights(f::TorchFunction) = named_copies(f, :weights)
+weights(f::TorchFunction) = named_copies(f, :module_weights)
 
 function named_copies(f::TorchFunction, method::Symbol)
     return with_temporaries() do
-        named = getproperty(f.runner, method)()
+        named = ask(method, f.runner)
         (; (Symbol(name) => Array(borrow(tensor)) for (name, tensor) in named)...)
     end
 end
@@ -57,7 +51,7 @@ Copy `weights`, which may include buffers, into the torch module of a `TorchFunc
 `TorchLayer`. If a name or a size is wrong, nothing is copied.
 """
 function load_weights!(f::TorchFunction, weights::NamedTuple)
-    with_temporaries(() -> f.runner.load(by_name(map(Array, weights))))
+    ask(:load_weights, f.runner, by_name(map(Array, weights)))
     return f
 end
 
@@ -90,8 +84,8 @@ function as_input(@nospecialize(x))
     x isa Union{Number, AbstractArray} &&
         is_tensor_eltype(eltype(x)) &&
         return x isa Number ? fill(x) : x
-    reference = new_reference(x)
-    reference == NULL || return Object(reference)
+    object = as_object(x)
+    object === nothing || return object
     throw(ExchangeError(
         "a $(typeof(x)) cannot be passed to a TorchFunction. Pass each numeric array as an " *
             "argument of its own, and differentiate with a ChainRules-based AD such as Zygote.",
@@ -106,25 +100,17 @@ function run_forward(f::TorchFunction, weights::NamedTuple, args::Tuple, recordi
     outer = current_scope()
     return with_temporaries() do
         inputs = map(as_input, (weights..., args...))
-        request = (
-            map(String, keys(weights)),
-            inputs,
-            by_name(f.buffers),
-            f.training,
-            recording,
+        request = (map(String, keys(weights)), inputs, by_name(f.buffers), f.training)
+        result, tape = ask(
+            :run_forward,
+            f.runner,
+            request...,
+            recording;
+            receive = as_argument,
         )
-        result, tape = call_for_arrays(f.runner, :run, request)
         y = copied(result)
-        tape === nothing || move!(lease_of(tape), outer)
+        tape === nothing || guarded(() -> move!(lease_of(tape), outer))
         y, tape
-    end
-end
-
-function call_for_arrays(object::Object, name::Symbol, args::Tuple)
-    return with_pointer(object) do ptr
-        consume(attribute(ptr, name)) do method
-            consume(as_argument, call(method, args; copying = true))
-        end
     end
 end
 
@@ -137,11 +123,8 @@ function run_backward(f::TorchFunction, tape::Object, seeds::Tuple, inputs::Tupl
         ))
     try
         return with_temporaries() do
-            gradients = call_for_arrays(
-                tape,
-                :backward,
-                (map(as_input, seeds), f.retain_graph),
-            )
+            request = (tape, map(as_input, seeds), f.retain_graph)
+            gradients = ask(:run_backward, request...; receive = as_argument)
             map(gradients, inputs) do gradient, input
                 gradient === nothing || !(input isa Union{Number, AbstractArray}) ?
                     nothing :

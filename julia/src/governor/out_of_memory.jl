@@ -10,8 +10,7 @@ function is_out_of_memory(@nospecialize(err))
     nameof(typeof(err)) === :OutOfGPUMemoryError && return true # of whichever GPU package
     any(is_out_of_memory, carried_errors(err)) && return true
     exception = wrapped_exception(err)
-    exception == NULL && return false
-    return consume(ptr -> consume(as_result, call_half(:is_out_of_memory, ptr)), exception)
+    return exception !== nothing && ask(:is_out_of_memory, exception; quiet = true)
 end
 
 """
@@ -22,7 +21,6 @@ more, so `f` must be safe to repeat. A second failure throws `MemoryExhaustedErr
 holds the memory.
 """
 function retry_on_oom(f)
-    enter_python()
     connect_halves() # now, while there is memory to do it
     try
         return f()
@@ -37,15 +35,12 @@ function retry_on_oom(f)
         !(err isa MemoryExhaustedError) && is_out_of_memory(err) || rethrow()
         cause = first(eachsplit(sprint(showerror, err), '\n'))
         forget_frames(err)
-        throw(MemoryExhaustedError("$cause\n$(consume(as_string, call_half(:holders)))"))
+        throw(MemoryExhaustedError("$cause\n$(ask(:holders; quiet = true))"))
     end
 end
 
 "Drop the locals of the Python frames that `err` holds, which may outlast the `catch`."
 function forget_frames(@nospecialize(err))
     exception = wrapped_exception(err)
-    exception == NULL && return nothing
-    return consume(exception) do ptr
-        CPython.Py_DecRef(call(helper(:exceptions, :clear_frames), (ptr,)))
-    end
+    return exception === nothing || ask(:clear_frames, exception; quiet = true)
 end

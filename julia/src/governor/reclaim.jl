@@ -1,39 +1,23 @@
-# Julia's rungs of the ladder. Their order, and the measuring, are in `pybridge/_governor`.
+# Julia's stages of `reclaim`. Their order, and the measuring, are in `pybridge/_governor`.
 
 "Functions that empty other packages' release queues. Extensions add theirs."
 const FOREIGN_QUEUES = Function[]
 
-"Run one rung, and return how many leases and loans it ended."
-function climb(rung::String)
+"Run one stage, inside the gate, and return how many leases and loans it ended."
+function climb(stage::String)
     before = LEDGER.ended
-    # An interrupt in a finalizer would be printed and lost, along with that release.
-    disable_sigint() do
-        if rung == "julia_full"
-            LEDGER.full_collections += 1
-            GC.gc(true)
-        elseif rung == "julia_minor"
-            LEDGER.minor_collections += 1
-            GC.gc(false)
-        elseif rung == "caches" && BACKEND[] !== nothing
-            empty_pool(BACKEND[])
-        end
-        foreach(drain -> drain(), FOREIGN_QUEUES)
-        drain!()
+    if stage == "julia_full"
+        LEDGER.full_collections += 1
+        GC.gc(true)
+    elseif stage == "julia_minor"
+        LEDGER.minor_collections += 1
+        GC.gc(false)
+    elseif stage == "caches" && BACKEND[] !== nothing
+        empty_pool(BACKEND[])
     end
+    foreach(drain -> drain(), FOREIGN_QUEUES)
+    drain!()
     return LEDGER.ended - before
-end
-
-"Make the Python half's generator `name(args...)`, run the rungs it yields, and give its result."
-function drive(name::Symbol, args...)
-    return disable_sigint() do
-        consume(call_half(name, args...)) do steps
-            wanted = consume(as_result, call_half(:advance, steps, nothing))
-            while wanted isa String
-                wanted = consume(as_result, call_half(:advance, steps, climb(wanted)))
-            end
-            wanted::Tuple
-        end
-    end
 end
 
 """
@@ -46,7 +30,49 @@ and has gone back to the system, so it is no part of `freed_bytes`.
 This takes a full collection or more, so keep it out of the training step.
 """
 function reclaim()
-    enter_python()
-    freed_bytes, stages = drive(:reclaim_steps)
+    freed_bytes, stages = ask(:reclaim; quiet = true)
     return (; freed_bytes, stages = Pair{String, Int}[Pair(stage...) for stage in stages])
+end
+
+"""
+    PyBridge.maybe_reclaim() -> Bool
+
+Collect if memory is under pressure, and say whether it did. It is cheap enough for every step.
+Scope exits and bridge calls run this check on their own.
+"""
+maybe_reclaim() = first(ask(:check, true; quiet = true))::Bool
+
+"Functions `(enabled::Bool) -> Bool` that add checks to another package's calls, or remove them."
+const CALL_HOOKS = Function[]
+
+"""
+    PyBridge.govern!(; budget = nothing) -> Bool
+    PyBridge.govern!(false)
+
+Bound the memory of unmodified PythonCall code: its calls into Python run the pressure check,
+which collects at the first sign of growth. `govern!(false)` undoes it.
+
+`budget` is `"8GiB"`, `"8 GB"`, `"8g"`, `"80%"` or a number of bytes, and by default
+`PYBRIDGE_BUDGET`. It applies to each device, and to the host's growth from now.
+
+Returns whether PythonCall's calls are now checked. If they cannot be, it warns, and the settings
+still hold for scopes and bridge calls.
+"""
+function govern!(enabled::Bool = true; budget = nothing)
+    try
+        ask(:govern, enabled, budget; quiet = true)
+    catch err
+        err isa PythonError && err.type == "ValueError" || rethrow()
+        throw(ArgumentError(err.message))
+    end
+    AT_CALL.due = AT_SCOPE_EXIT.due = 0
+    if enabled && isempty(CALL_HOOKS)
+        @warn "PythonCall is not loaded, so only scopes and PyBridge's own calls are governed. " *
+            "Run `using PythonCall` first, or put `@scope` before your loop."
+    end
+    return any(Bool[hook(enabled) for hook in CALL_HOOKS])
+end
+
+function govern!(budget; kwargs...)
+    throw(ArgumentError("name the budget: `PyBridge.govern!(budget = $(repr(budget)))`"))
 end

@@ -56,16 +56,5 @@ needs_torch(::Backend) = true
 begin_device_hold!(hold::DeviceHold) = (DEVICE_HOLDS[] += 1; hold)
 end_device_hold!(hold::DeviceHold) = (DEVICE_HOLDS[] -= 1; before_reuse(hold); nothing)
 
-"Call `julia_waits` or `python_waits`, if any device memory is shared."
-@inline fence(waits) = DEVICE_HOLDS[] == 0 ? nothing : (waits(BACKEND[]); nothing)
-
-"Return `f()`, a call into Python, whose device work comes between Julia's earlier and later work."
-@inline function fenced(f)
-    DEVICE_HOLDS[] == 0 && return f()
-    python_waits(BACKEND[])
-    try
-        return f()
-    finally
-        julia_waits(BACKEND[])
-    end
-end
+"Call `julia_waits` or `python_waits`, if any device memory is shared, and say whether."
+@inline fence(waits) = DEVICE_HOLDS[] != 0 && (waits(BACKEND[]); true)

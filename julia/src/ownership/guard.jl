@@ -10,12 +10,8 @@ end
 "The weights of the model whose gradient is being computed, however they were borrowed."
 const FROZEN = AddressRange(0, 0)
 
-frozen_range() = CPython.field_address(FROZEN, :start)
-
-guard_flags(lease::Lease) = map(
-    flag -> CPython.field_address(lease, flag),
-    (:frozen, :watched, :retired),
-)
+"The address of the three flags, which lie side by side."
+guard_flags(lease::Lease) = CPython.field_address(lease, :frozen)
 
 "Before a pointer is given out, through which BLAS may as well be reading."
 @inline function check_exposable(lease::Lease)
@@ -42,16 +38,4 @@ end
             "forward and backward passes: the gradient would be wrong. Update them after the " *
             "call returns, and in the loss use the model's own parameters.",
     ))
-end
-
-"""
-Before a write to a whole array. If it is an optimiser's step, the Objective first takes in what torch
-has done to the model since the gradient was computed.
-"""
-@inline announce_write(lease::Lease) = lease.watched ? tell_objective(lease) : nothing
-
-@noinline function tell_objective(lease::Lease)
-    lease.live && on_owner_thread() || return nothing
-    watched = CPython.field_address(lease, :watched)
-    return uninterrupted(() -> CPython.Py_DecRef(call_half(:before_write, watched)))
 end

@@ -1,5 +1,5 @@
-# A lease is Julia's hold on something that Python owns. Only the owner thread gives one back;
-# finalizers and other threads put it on a list for that thread.
+# A lease is Julia's hold on something that Python owns. The GIL guards all that is here, but for
+# the list on which finalizers, and threads without the GIL, leave what is to be given back.
 
 "The leases that end together. It is parametrised only to let `Lease` refer to it."
 mutable struct LeaseSet{L}
@@ -9,60 +9,30 @@ mutable struct LeaseSet{L}
     result::Any # what leaves the scope with its leases intact
 end
 
-mutable struct Lease
-    live::Bool # whether Julia may use it; read at every element access
+# With no arguments, a lease on nothing, for a handle whose memory is Julia's own.
+Base.@kwdef mutable struct Lease
+    live::Bool = true # whether Julia may use it; read at every element access
     # Of an `Objective`'s parameters. Python sets these in place: see `guard.jl`.
-    frozen::Bool  # a gradient is being computed from them
-    watched::Bool # they have not been written since the last call
-    retired::Bool # the model no longer uses them
-    @atomic deferred::Bool
-    holds::Int32 # one until it is settled, and one for each loan of its memory
-    const tensor::DLPack.Export
-    const object::PyPtr # an `Object`'s reference, or a torch tensor's storage
-    origin::PyPtr # a weak reference to the argument that this is of, if it requires a gradient
-    const address::UInt
-    const nbytes::Int
-    scope::Union{Nothing, LeaseSet{Lease}} # `nothing` once settled
-    before_in_scope::Union{Nothing, Lease}
-    after_in_scope::Union{Nothing, Lease}
-    before::Union{Nothing, Lease} # in `LEASES`
-    after::Union{Nothing, Lease}
-    next_deferred::Union{Nothing, Lease}
-    const made::Any # while tracing, a `Site`
-    released::Any
-    device::Union{Nothing, DeviceHold}
-
-    # With no arguments, a lease on nothing, for a handle whose memory is Julia's own.
-    function Lease(;
-        tensor = DLPack.NO_EXPORT,
-        object = NULL,
-        address = 0,
-        nbytes = 0,
-        made = nothing,
-    )
-        return new(
-            true,
-            false,
-            false,
-            false,
-            false,
-            1,
-            tensor,
-            object,
-            NULL,
-            address,
-            nbytes,
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            made,
-            nothing,
-            nothing,
-        )
-    end
+    frozen::Bool = false   # a gradient is being computed from them
+    watched::Bool = false  # they have not been written since the last call
+    retired::Bool = false  # the model no longer uses them
+    movable::Bool = true   # whether moving its storage would free its memory
+    deferred::Bool = false # set atomically, which `@kwdef` cannot declare
+    holds::Int32 = 1       # one until it is settled, and one for each loan or `nogil` call
+    tensor::DLPack.Export = DLPack.NO_EXPORT
+    const object::PyPtr = NULL # an `Object`'s reference, or a torch tensor's storage
+    origin::PyPtr = NULL # a weak reference to its argument, if that requires a gradient
+    const address::UInt = 0
+    const nbytes::Int = 0
+    scope::Union{Nothing, LeaseSet{Lease}} = nothing # `nothing` once settled
+    before_in_scope::Union{Nothing, Lease} = nothing
+    after_in_scope::Union{Nothing, Lease} = nothing
+    before::Union{Nothing, Lease} = nothing # in `LEASES`
+    after::Union{Nothing, Lease} = nothing
+    next_deferred::Union{Nothing, Lease} = nothing
+    const made::Any = nothing # while tracing, a `Site`
+    released::Any = nothing
+    device::Union{Nothing, DeviceHold} = nothing
 end
 
 "Every lease that has not been given back, for the report."
@@ -81,9 +51,9 @@ Scope(parent::Union{Nothing, Scope}) = Scope(
 const UNSCOPED = Scope(nothing)
 
 "Take over `tensor`, which spans `span`, and the reference `object`. Either may be absent."
-function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, span::UnitRange{UInt})
+function Lease(scope::Scope, tensor::DLPack.Export, object::PyPtr, span::UnitRange, made)
     address, nbytes = isempty(span) ? (UInt(0), 0) : (first(span), Int(length(span)))
-    lease = Lease(; tensor, object, address, nbytes, made = current_site())
+    lease = Lease(; tensor, object, address, nbytes, made)
     join!(scope, lease)
     push!(LEASES, lease)
     record!(lease, +1)
@@ -114,24 +84,16 @@ end
 
 @noinline function throw_released(lease::Union{Nothing, Lease} = nothing)
     throw(ReleasedError(
-        "this handle or Object was released, by `release!`, by the end of its scope, or " *
-            "when the call from Python that received it returned. To hold it for longer, " *
+        "this handle or Object was released, by `release!`, by the end of its scope, " *
+            "when the call from Python that received it returned, or when its tensor was " *
+            "moved to shared memory. To hold it for longer, " *
             "call `keep(x)` before then, or take a copy with `Array(x)`." *
-            (lease === nothing ? "" : " " * history(lease)),
+            (lease === nothing ? "" : " " * history(lease.made, lease.released)),
     ))
 end
 
-"End Julia's use of `lease`, from any thread."
-function end_lease!(lease::Lease)
-    return disable_sigint() do
-        traced = lease.live && lease.made !== nothing
-        lease.live = false
-        traced && (lease.released = current_site())
-        on_owner_thread() ? settle!(lease) : defer!(lease)
-    end
-end
-
 function settle!(lease::Lease)
+    lease.live = false
     scope = lease.scope
     scope === nothing && return nothing
     leave!(scope, lease)
@@ -160,7 +122,8 @@ end
 const DEFERRED = DeferredLeases(nothing)
 
 function defer!(lease::Lease)
-    (@atomicswap lease.deferred = true) && return nothing
+    flag = Ptr{UInt8}(CPython.field_address(lease, :deferred))
+    GC.@preserve(lease, unsafe_swap!(flag, 0x01, :acquire_release)) == 0 || return nothing
     while true
         first = @atomic DEFERRED.first
         lease.next_deferred = first

@@ -28,28 +28,6 @@ end
 
 "Finish the releases that finalizers, deleters and other threads have queued."
 function drain!()
-    disable_sigint() do
-        settle_deferred!()
-        ReturnQueue.drain(close_loan!)
-    end
-    return nothing
-end
-
-"""
-    PyBridge.stats() -> NamedTuple
-
-The ledger: how many tensors Julia holds (`borrowed`, `borrowed_bytes`), how many of its arrays
-Python holds (`lent`, `lent_bytes`), and how many Julia collections the bridge has asked for
-(`minor_collections`, `full_collections`). It does not start Python.
-"""
-function stats()
-    on_owner_thread() && drain!()
-    return (;
-        LEDGER.borrowed,
-        LEDGER.borrowed_bytes,
-        LEDGER.lent,
-        LEDGER.lent_bytes,
-        LEDGER.minor_collections,
-        LEDGER.full_collections,
-    )
+    settle_deferred!()
+    return ReturnQueue.drain(close_loan!)
 end

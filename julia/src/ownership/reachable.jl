@@ -27,15 +27,13 @@ reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root
 function reachable(wanted, @nospecialize(root); inside = Returns(true))
     found = Any[]
     (isbits(root) || root isa Unwalked) && return found
-    seen = Base.IdSet{Any}()
+    seen = Dict{UInt, Any}() # which also keeps each address in use
     pending = Any[root]
     while !isempty(pending)
         value = pop!(pending)
         (isbits(value) || value isa Unwalked) && continue
-        if ismutable(value)
-            value in seen && continue
-            push!(seen, value)
-        end
+        haskey(seen, Runtime.address_of(value)) && continue
+        seen[Runtime.address_of(value)] = value
         if wanted(value)
             push!(found, value)
         elseif value isa Lease || !inside(value)

@@ -1,11 +1,9 @@
-# The way in from Python: two C functions, the same under every host. Python's side has checked
-# the thread before it calls either.
+# The way in from Python: two C functions, the same under every host and on every thread.
 
 "What `bootstrap.jl` gives Python to call. Returns `nothing`, or why the halves cannot meet."
 function serve_python(library::Ptr{Cvoid})
     try
         offer_python(library)
-        enter_python()
         connect_halves()
         return nothing
     catch err
@@ -25,19 +23,13 @@ function entry_points()
     )
 end
 
-"Run `handler(args)`. No Julia exception may unwind through Python's frames."
+"Run `handler(state, args)`. No Julia exception may unwind through Python's frames."
 function answer_python(handler, args::PyPtr)
     try
-        attach_on_owner()
-        return Base.invokelatest(handler, args)::PyPtr
+        return visiting(state -> Base.invokelatest(handler, state, args)::PyPtr)
     catch err
         return raise(for_python(err, catch_backtrace()))
     end
-end
-
-# The frame at which a stack shown in Python is cut.
-@noinline function run_for_python(@nospecialize(f), args::Vector{Any}, kwargs::Vector{Any})
-    return isempty(kwargs) ? f(args...) : f(args...; kwargs...)
 end
 
 """
@@ -46,22 +38,23 @@ Handle `julia_call(token, args, kwargs)`.
 The arguments have a scope of their own, which only `keep` leaves. What the function makes is in
 an inner scope, which it can also leave inside an opaque result, such as a closure.
 """
-function call_julia_value(request::PyPtr)
-    enter_bridge()
+function call_julia_value(state::TaskState, request::PyPtr)
+    drain!()
+    pulse(AT_CALL)
     fence(julia_waits)
     given = lent_value(as_int(item(request, 1))::Int)
-    arguments = open_scope()
-    body = arguments
+    body = arguments = open_scope(state)
     try
-        f, receive = unwrapped(given)
+        f, receive = given isa TakesObjects ? (given.f, given) : (given, as_argument)
         args = map_items(receive, item(request, 2))::Vector{Any}
         kwargs = CPython.PyDict_Size(item(request, 3)) == 0 ?
-            Any[] :
+            () :
             map_pairs(Symbol ∘ as_string, receive, item(request, 3))
-        body = open_scope()
-        result = interruptible(() -> run_for_python(f, args, kwargs))
+        body = open_scope(state)
+        result = run_for_python(state, f, args, kwargs)
+        result === nothing && return incref(py.None)
         opaque = Any[]
-        reply = Base.invokelatest(to_python, result, Outbound(true, opaque))::PyPtr
+        reply = Base.invokelatest(to_python, result, Outbound(true; opaque))::PyPtr
         isempty(opaque) || leaving(body, opaque)
         return reply
     catch err
@@ -69,17 +62,40 @@ function call_julia_value(request::PyPtr)
     finally
         close_scope(body; into = nearest_open(arguments.parent::Scope))
         close_scope(arguments)
-        fence(python_waits)
+        before_return()
     end
 end
 
-"The function to call, and how it receives each argument."
-unwrapped(@nospecialize(f)) = f, as_argument
-unwrapped(given::TakesObjects) = given.f, ptr -> receive_object(given.wrap, ptr)
+before_return() = (fence(python_waits); deliver_quietly())
 
-function receive_object(@nospecialize(wrap), ptr::PyPtr)
+"Handle `julia_request(name, *args)`."
+function serve_request(::TaskState, request::PyPtr)
+    name, args... = map_items(as_result, request)
+    Symbol(name) in JULIA_SERVES || throw(SetupError("`$name` is not in the contract."))
+    name == "holdings" || drain!()
+    fence(julia_waits)
+    try
+        result = getglobal(@__MODULE__, Symbol(name))(args...)
+        return Base.invokelatest(to_python, result, Outbound(true))::PyPtr
+    catch err
+        throw(for_python(err, catch_backtrace()))
+    finally
+        before_return()
+    end
+end
+
+"""
+A Julia function that Python calls with its own objects, each passed through `wrap`. A loss must
+get its batch that way: handles would carry neither the device nor the graph.
+"""
+struct TakesObjects
+    f::Any
+    wrap::Any
+end
+
+function (given::TakesObjects)(ptr::PyPtr)
     value = as_result(ptr)
-    return value isa Object ? wrap(value) : value
+    return value isa Object ? given.wrap(value) : value
 end
 
 "Functions that give the Julia value in another package's Python wrapper, or `nothing`."
@@ -88,59 +104,21 @@ const UNWRAPPERS = Function[]
 "The Julia value that Python passed as `what`, whether it came from `seval` or from juliacall."
 function julia_value(@nospecialize(value), what::String)
     value isa Object || return value
-    found = Any[unwrap(value) for unwrap in UNWRAPPERS]
+    found = filter!(!isnothing, Any[unwrap(value) for unwrap in UNWRAPPERS])
     release!(value)
-    filter!(!isnothing, found)
     isempty(found) || return first(found)
     throw(ArgumentError(
         "$what is a Python object. Make a Julia one with `pybridge.seval`.",
     ))
 end
 
-function use_in_main()
+function in_main(f, args...)
     isdefined(Main, :PyBridge) || Core.eval(Main, :(const PyBridge = $(@__MODULE__)))
-    return Core.eval(Main, :(using .PyBridge))
+    Core.eval(Main, :(using .PyBridge))
+    return run_for_python(task_state(), f, Any[Main, args...])
 end
 
-function evaluate_code(code::String)
-    use_in_main()
-    return interruptible(() -> include_string(Main, code, "seval"))
-end
-
-function evaluate_file(path::String)
-    use_in_main()
-    return interruptible(() -> Base.include(Main, path))
-end
-
+evaluate_code(code::String) = in_main(include_string, code, "seval")
+evaluate_file(path::String) = in_main(Base.include, path)
 describe(@nospecialize(x)) = repr(x; context = :limit => true)
-
-"What Python may ask for by name. None is scoped, so that top-level definitions last."
-requests() = (;
-    seval = evaluate_code,
-    include = evaluate_file,
-    repr = describe,
-    keep = x -> (keep(x); nothing),
-    close,
-    open_scope,
-    close_scope,
-    stats,
-    climb,
-    release = release!,
-    holdings,
-    collections,
-    trace = trace!,
-    add_to_load_path = project -> (push!(LOAD_PATH, project); nothing),
-    shared_device,
-    frozen_range,
-    loss_for_python,
-    update_rule,
-    forward_for_torch,
-)
-
-"Handle `julia_request(name, *args)`."
-function serve_request(request::PyPtr)
-    name, args... = map_items(as_result, request)
-    name == "holdings" || drain!()
-    result = run_for_python(getfield(requests(), Symbol(name::String)), args, Any[])
-    return Base.invokelatest(to_python, result, Outbound(true))::PyPtr
-end
+keep_for_python(@nospecialize(x)) = (keep(x); nothing)

@@ -21,7 +21,7 @@ function Base.showerror(io::IO, err::PythonError)
 end
 
 function PythonError(exception::PyPtr)
-    describe = helper(:exceptions, :describe)
+    describe = python(:describe)
     # `describe` fails only if Python is out of stack or memory, or is interrupted.
     description = consume(new_tuple((exception,), Outbound())) do args
         CPython.PyObject_Call(describe, args, NULL)
@@ -58,30 +58,28 @@ end
 "The Julia error that `exception` stands for, if any. One that began in Julia is a `Some`."
 function julia_counterpart(exception::PyPtr, err::PythonError)
     err.type == "KeyboardInterrupt" && return InterruptException()
-    isinstance(exception, helper(:exceptions, :Refusal)) &&
-        return ExchangeError(err.message)
-    halves_connected() && isinstance(exception, HALF.error_class) || return nothing
+    isinstance(exception, python(:Refusal)) && return ExchangeError(err.message)
+    halves_connected() && isinstance(exception, HALF.JuliaError) || return nothing
     return consume(attribute(exception, :exception)) do original
-        isinstance(original, HALF.value_class) ? Some(as_julia_value(original)) : nothing
+        isinstance(original, HALF.JuliaValue) ? Some(as_julia_value(original)) : nothing
     end
 end
 
-"A new reference to the Python exception that `err` wraps, or `NULL`. Extensions add theirs."
-wrapped_exception(@nospecialize(err)) = NULL
-
-function wrapped_exception(err::PythonError)
-    return lease_of(err.exception).live ? new_reference(err.exception) : NULL
-end
+"The Python exception that `err` wraps, in any package's wrapper, or `nothing`. Extensions add theirs."
+wrapped_exception(@nospecialize(err)) = nothing
+wrapped_exception(err::PythonError) = lease_of(err.exception).live ? err.exception : nothing
 
 "Julia's frames, from the throw down to where Python called, less the bridge's plumbing."
 function format_stack(backtrace)
     frames = Base.StackTraces.StackFrame[]
-    for frame in stacktrace(backtrace)
-        frame.func in (:run_for_python, :call_julia_value, :serve_request) && break
-        startswith(String(frame.file), @__DIR__) || push!(frames, frame)
+    # Lazily, since naming a frame is slow, and a deep recursion has tens of thousands.
+    for frame in Iterators.flatten(stacktrace(backtrace[i:i]) for i in eachindex(backtrace))
+        frame.func in (:run_for_python, :answer_python) && break
+        startswith(String(frame.file), @__DIR__) ||
+            length(push!(frames, frame)) < 200 ||
+            break
     end
-    shown = first(frames, 200) # a stack overflow has tens of thousands
-    return join(("  [$i] $frame" for (i, frame) in enumerate(shown)), '\n')
+    return join(("  [$i] $frame" for (i, frame) in enumerate(frames)), '\n')
 end
 
 """
@@ -96,28 +94,26 @@ for_python(err::ForPython, _) = err
 
 function for_python(@nospecialize(err), backtrace)
     try
-        return ForPython(Base.invokelatest(python_exception, innermost(err), backtrace))
+        return ForPython(guarded(
+            () -> Base.invokelatest(python_exception, innermost(err), backtrace),
+        ))
     catch
         return ForPython(NULL)
     end
 end
 
 function python_exception(@nospecialize(err), backtrace)
-    err isa InterruptException && return call_half(:KeyboardInterrupt)
+    err isa InterruptException && return call(:KeyboardInterrupt)
     stack = format_stack(backtrace)
     wrapped = wrapped_exception(err)
-    if wrapped != NULL
-        return consume(ptr -> call_half(:passed_through_julia, ptr, stack), wrapped)
-    end
+    wrapped === nothing || return call(:passed_through_julia, wrapped, stack)
     type = String(nameof(typeof(err)))
     message = try
         sprint(showerror, err; context = :limit => true)
     catch
         "(its showerror method failed)"
     end
-    return consume(new_julia_value(err)) do value
-        call_half(:JuliaError, type, message, stack, value)
-    end
+    return call(:JuliaError, type, message, stack, Opaque(err))
 end
 
 function raise(err::ForPython)

@@ -45,62 +45,104 @@ function as_scalar(ptr::PyPtr)
         )
     end
     type = CPython.type_of(ptr)
-    type == HALF.symbol_class && return Symbol(as_string(ptr))
+    type == HALF.JuliaSymbol && return Symbol(as_string(ptr))
     isinstance(ptr, py.str) && return as_string(ptr)
-    type == HALF.value_class && return as_julia_value(ptr)
-    halves_connected() && isinstance(ptr, HALF.objective_class) && return as_objective(ptr)
-    return NotPlain()
+    type == HALF.JuliaValue && return as_julia_value(ptr)
+    is_objective = halves_connected() && isinstance(ptr, HALF.Objective)
+    return is_objective ? consume(as_julia_value, call(:twin_of, ptr)) : NotPlain()
 end
 
-# Python's Objective roots one Julia twin, so that the handles are the same at every call.
-function as_objective(ptr::PyPtr)
-    twin = consume(as_scalar, attribute(ptr, :_twin))
-    twin === nothing || return twin
-    twin = consume(objective_around, attribute(ptr, :_engine))
-    consume(new_julia_value(twin)) do value
-        checked(CPython.PyObject_SetAttrString(ptr, "_twin", value))
+const MAX_TUPLE = 1_000_000
+
+"The containers met so far in one conversion, of which it holds references."
+Base.@kwdef mutable struct Nesting
+    const seen::Dict{
+        PyPtr,
+        Tuple{Any, Int},
+    } = Dict() # with the elements of a tuple, spelt out
+    depth::Int = 0
+end
+
+"`convert(nesting)` of the container `ptr`, or what that gave when `ptr` was first met."
+function once(convert, ptr::PyPtr, ::Nothing)
+    nesting = Nesting()
+    try
+        return once(convert, ptr, nesting)
+    finally
+        foreach(CPython.Py_DecRef, keys(nesting.seen))
     end
-    return twin
+end
+
+function once(convert, ptr::PyPtr, nesting::Nesting)
+    haskey(nesting.seen, ptr) && return first(nesting.seen[ptr])
+    nesting.depth = deeper(nesting.depth)
+    value, size = convert(nesting)
+    nesting.depth -= 1
+    nesting.seen[incref(ptr)] = (value, size)
+    return value
+end
+
+"A Julia tuple holds those inside it by value, so shared ones count each time."
+function as_tuple(convert, ptr::PyPtr, nesting::Nesting)
+    inner = Ref(0)
+    items = map_items(ptr) do x
+        value = convert(x, nesting)
+        inner[] += last(get(nesting.seen, x, (nothing, 0)))
+        value
+    end
+    inner[] <= MAX_TUPLE && return Tuple(items), inner[] + length(items)
+    throw(ExchangeError(
+        "the tuples inside a tuple have more than $MAX_TUPLE elements in all. Use lists.",
+    ))
 end
 
 "What a property or a call gives: immutable values convert, and the rest keep their identity."
-function as_result(ptr::PyPtr, depth::Int = 0)
+function as_result(ptr::PyPtr, nesting = nothing)
     value = as_scalar(ptr)
     value isa NotPlain || return value
     CPython.type_of(ptr) == py.tuple || return Object(incref(ptr))
-    return Tuple(map_items(x -> as_result(x, deeper(depth)), ptr))
+    return once(inner -> as_tuple(as_result, ptr, inner), ptr, nesting)
 end
+
+"A handle on a DLPack producer, and whether `ptr` is a plain torch tensor. `exchange/` has the methods."
+function borrow_argument end
+function is_tensor end
 
 "What a Julia function receives from Python: containers convert too, and tensors are borrowed."
-function as_argument(ptr::PyPtr, depth::Int = 0)
-    value = CPython.type_of(ptr) == TORCH[].Tensor ? borrow_argument(ptr) : as_scalar(ptr)
+function as_argument(ptr::PyPtr, nesting = nothing)
+    value = is_tensor(ptr) ? borrow_argument(ptr) : as_scalar(ptr)
     value isa NotPlain || return value
-    convert_item = x -> as_argument(x, deeper(depth))
-    if isinstance(ptr, py.tuple)
-        items = Tuple(map_items(convert_item, ptr))
-        CPython.hasattr(ptr, "_fields") || return items
-        names = consume(as_result, attribute(ptr, :_fields))
-        return NamedTuple{map(Symbol, names)}(items)
+    if any(type -> isinstance(ptr, type), (py.tuple, py.list, py.dict))
+        return once(inner -> as_container(ptr, inner), ptr, nesting)
     end
-    isinstance(ptr, py.list) && return map_items(convert_item, ptr)
-    isinstance(ptr, py.dict) &&
-        return Dict{Any, Any}(map_pairs(convert_item, convert_item, ptr))
     isproducer(ptr) && return borrow_argument(ptr)
-    return consume(as_result, call(helper(:values, :unbox_numpy_scalar), (ptr,)))
+    return consume(as_result, call(:unbox_numpy_scalar, ptr))
 end
 
-"A handle that, if it goes on to be an Objective's batch, brings the tensor's graph along."
-function borrow_argument(ptr::PyPtr)
-    handle = borrow_from(ptr, current_scope())
-    torch = TORCH[]
-    torch.Tensor != NULL && isinstance(ptr, torch.Tensor) || return handle
-    requires_grad = identity_of(checked(CPython.PyObject_GetAttr(ptr, torch.requires_grad)))
-    # In this order, since testing a type that is not inferred costs half as much as the borrow.
-    if requires_grad == py.True && handle isa Handle
-        handle.lease.origin = checked(CPython.PyWeakref_NewRef(ptr, NULL))
-    end
-    return handle
+function as_container(ptr::PyPtr, nesting::Nesting)
+    convert = x -> as_argument(x, nesting)
+    isinstance(ptr, py.list) && return map_items(convert, ptr), 0
+    isinstance(ptr, py.dict) && return as_dict(Dict{Any, Any}, convert, convert, ptr), 0
+    items, size = as_tuple(as_argument, ptr, nesting)
+    CPython.hasattr(ptr, "_fields") || return items, size
+    return NamedTuple{map(Symbol, consume(as_result, attribute(ptr, :_fields)))}(items),
+        size
 end
+
+function as_dict(::Type{D}, key, value, ptr::PyPtr) where {D}
+    dict = D()
+    for (count, pair) in enumerate(map_pairs(key, value, ptr))
+        length(push!(dict, pair)) == count || refuse_collision("Julia", first(pair))
+    end
+    return dict
+end
+
+"Item `i` of a Python list, as `as_argument` gives it."
+list_item(list::Object, i::Int) = guarded(() -> as_argument(list_pointer(list, i)))
+list_pointer(list::Object, i::Int) = checked(CPython.PyList_GetItem(
+    lease_of(list).object,
+    i - 1,
+))
 
 function isproducer(ptr::PyPtr)
     return CPython.hasattr(ptr, "__dlpack__") && !isinstance(ptr, CPython.type_of(py.int))
@@ -127,7 +169,7 @@ function as_type(::Type{T}, ptr::PyPtr) where {T}
 end
 
 function as_type(::Type{T}, ptr::PyPtr) where {T <: Number}
-    return convert(T, consume(as_scalar, call(helper(:values, :number), (ptr,))))
+    return convert(T, consume(as_scalar, call(:number, ptr)))
 end
 
 function as_type(::Type{T}, ptr::PyPtr) where {T <: Tuple}
@@ -135,12 +177,12 @@ function as_type(::Type{T}, ptr::PyPtr) where {T <: Tuple}
 end
 
 function as_type(::Type{T}, ptr::PyPtr) where {T <: Array}
-    isproducer(ptr) && return with_temporaries(() -> T(borrow_from(ptr, current_scope())))
+    isproducer(ptr) && return with_temporaries(() -> T(borrow_argument(ptr)))
     items = map_items(x -> as_type(eltype(T), x), ptr)
     return convert(T, eltype(T) === Any && !isconcretetype(T) ? identity.(items) : items)
 end
 
 function as_type(::Type{T}, ptr::PyPtr) where {T <: Dict}
     K, V = isconcretetype(T) ? (keytype(T), valtype(T)) : (Any, Any)
-    return convert(T, Dict{K, V}(map_pairs(k -> as_type(K, k), v -> as_type(V, v), ptr)))
+    return convert(T, as_dict(Dict{K, V}, k -> as_type(K, k), v -> as_type(V, v), ptr))
 end

@@ -12,12 +12,27 @@ mutable struct Object
 
     # Takes over the reference.
     function Object(reference::PyPtr, scope::Scope = current_scope())
-        lease = Lease(scope, DLPack.NO_EXPORT, reference, UnitRange{UInt}(1, 0))
+        lease = Lease(scope, DLPack.NO_EXPORT, reference, 1:0, current_site())
         return finalizer(lease, new(lease))
     end
 end
 
 lease_of(object::Object) = getfield(object, :lease)
+
+@inline current_site() = TRACING[] ? capture_site() : nothing
+
+@noinline capture_site() = Site(
+    backtrace(),
+    can_enter() ? guarded(() -> consume(as_result, call(:caller))) : nothing,
+)
+
+"End Julia's use of `lease`, from any thread."
+function end_lease!(lease::Lease)
+    lease.live && lease.made !== nothing && (lease.released = current_site())
+    return can_enter() ?
+        guarded(() -> settle!(lease)) :
+        disable_sigint(() -> lease(nothing))
+end
 
 release!(object::Object) = end_lease!(lease_of(object))
 
@@ -35,12 +50,17 @@ end
 
 const TOMBSTONE = Ref(NULL) # until the first is needed
 
-"What a released PythonCall or PyCall object points at."
-tombstone() = TOMBSTONE[] = helper(:tombstone, :TOMBSTONE)
+"A new reference to what a released PythonCall or PyCall object points at."
+tombstone() = (TOMBSTONE[] = incref(python(:TOMBSTONE)))
 
 "A new reference to what another package's wrapper points at."
 function share_reference(ptr::PyPtr)
     return ptr == NULL || ptr == TOMBSTONE[] ? throw_released() : incref(ptr)
+end
+
+"The Python object that `x` stands for as an `Object`, or `nothing` if it stands for none."
+function as_object(@nospecialize(x))
+    return guarded(() -> (ptr = new_reference(x)) == NULL ? nothing : Object(ptr))
 end
 
 "`result`, or Python's error if the C function that gave it failed."
@@ -58,23 +78,13 @@ function consume(f, reference::PyPtr)
 end
 
 "Enter Python and return `f` of a pointer to `object`."
-function with_pointer(f, object::Object)
-    enter_bridge()
-    return uninterrupted(() -> fenced(() -> consume(f, new_reference(object))))
-end
+with_pointer(f, object::Object) = cross(() -> consume(f, new_reference(object)))
 
 attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, name))
 item(tuple::PyPtr, i::Int) = CPython.PyTuple_GetItem(tuple, i - 1)
 
 "Call `f` with Julia values, or with pointers, which stay the caller's. Gives a new reference."
-function call(
-    f::PyPtr,
-    args::Tuple,
-    @nospecialize(kwargs) = ();
-    copying::Bool = false,
-    batch::Bool = false,
-)
-    how = batch ? as_batch(Outbound()) : Outbound(copying)
+function call(f::PyPtr, args::Tuple, @nospecialize(kwargs) = (), how = Outbound())
     return consume(new_tuple(args, how)) do positional
         isempty(kwargs) && return checked(CPython.PyObject_Call(f, positional, NULL))
         named = Pair{String, Any}[String(name) => value for (name, value) in kwargs]
@@ -90,8 +100,7 @@ end
 Import a Python module, and start Python if it is not running.
 """
 function pyimport(name::AbstractString)
-    enter_python()
-    return uninterrupted(() -> Object(checked(CPython.PyImport_ImportModule(name))))
+    return cross(() -> Object(checked(CPython.PyImport_ImportModule(name))))
 end
 
 function Base.getproperty(object::Object, name::Symbol)
@@ -112,7 +121,7 @@ function Base.hasproperty(object::Object, name::Symbol)
 end
 
 function Base.propertynames(object::Object, ::Bool = false)
-    on_owner_thread() || return Symbol[] # the REPL completes on another thread
+    can_enter() || return Symbol[] # the REPL completes on another thread
     return with_temporaries() do
         Symbol.(convert(Vector{String}, pyimport("builtins").dir(object)))
     end
@@ -127,7 +136,7 @@ Broadcast.broadcastable(object::Object) = Ref(object)
 function Base.show(io::IO, object::Object)
     text = if !lease_of(object).live
         "released"
-    elseif on_owner_thread()
+    elseif can_enter()
         with_pointer(ptr -> consume(as_string, CPython.PyObject_Repr(ptr)), object)
     else
         "not readable on this thread"

@@ -13,30 +13,40 @@ end
 "How a value is being converted."
 struct Outbound
     copying::Bool # whether an array with no memory to share is copied, rather than refused
+    graphs::Bool # whether a tensor that Python passed in goes back with its autograd graph
     opaque::Union{Nothing, Vector{Any}} # collects the values that cross unconverted
     depth::Int
-    graphs::Bool # whether a tensor that Python passed in goes back with its autograd graph
+    seen::Union{Nothing, Dict{UInt, Tuple{Any, PyPtr}}} # containers, by address
 end
 
-Outbound(copying::Bool = false, opaque = nothing) = Outbound(copying, opaque, 0, false)
-deeper(how::Outbound) = Outbound(how.copying, how.opaque, deeper(how.depth), how.graphs)
+Outbound(copying::Bool = false; opaque = nothing) = Outbound(
+    copying,
+    false,
+    opaque,
+    0,
+    nothing,
+)
 
 "Part of an Objective's batch. That is only read, so one with no memory to share may be copied."
 struct InBatch
     value::Any
 end
 
-as_batch(how::Outbound) = Outbound(true, how.opaque, how.depth, true)
-to_python(x::InBatch, how::Outbound) = to_python(x.value, as_batch(how))
-
-function array_to_python(@nospecialize(x::AbstractArray), how::Outbound)
-    tensor = new_tensor(x, :torch, how.copying)::PyPtr
-    root = how.graphs ? memory_root(x) : nothing
-    root isa Handle && root.lease.origin != NULL || return tensor
-    return consume(tensor) do detached
-        call(helper(:exchange, :with_graph), (detached, root.lease.origin, x === root))
-    end
+function to_python(x::InBatch, how::Outbound)
+    return to_python(x.value, Outbound(true, true, how.opaque, how.depth, nothing))
 end
+
+"A value that crosses as it is."
+struct Opaque
+    value::Any
+end
+
+to_python(x::Opaque, ::Outbound) = call(python(:JuliaValue), (lend_value(x.value),))
+
+"A tensor on the memory of a numeric array. `exchange/` has its method."
+function array_to_python end
+
+is_tensor_eltype(T::Type) = DLPack.dtype_of(T) !== nothing
 
 to_python(@nospecialize(x)) = to_python(x, Outbound())::PyPtr
 
@@ -44,17 +54,36 @@ function to_python(@nospecialize(x), how::Outbound)
     reference = new_reference(x)::PyPtr
     reference == NULL || return reference
     x isa AbstractArray && is_tensor_eltype(eltype(x)) && return array_to_python(x, how)
-    x isa Vector &&
-        return consume(checked ∘ CPython.PySequence_List, new_tuple(x, deeper(how)))
-    x isa AbstractDict && !(x isa IdDict) && return new_dict(x, deeper(how))
-    return new_opaque(x, how)
+    x isa Union{Tuple, NamedTuple, Vector, AbstractDict} && !(x isa IdDict) ||
+        return new_opaque(x, how)
+    # A container that is met again crosses once. Its first parent holds the reference.
+    seen = @something how.seen Dict{UInt, Tuple{Any, PyPtr}}()
+    key = Runtime.address_of(x)
+    haskey(seen, key) && return incref(last(seen[key]))
+    inner = Outbound(how.copying, how.graphs, how.opaque, deeper(how.depth), seen)
+    seen[key] = (x, new_container(x, inner))
+    return last(seen[key])
+end
+
+function new_container(@nospecialize(x), how::Outbound)
+    x isa AbstractDict && return new_dict(x, how)
+    x isa Vector && return consume(checked ∘ CPython.PySequence_List, new_tuple(x, how))
+    items = Any[getfield(x, i) for i in 1:nfields(x)]
+    x isa Tuple && return new_tuple(items, how)
+    return consume(call(:named_tuple_class, map(String, keys(x))...)) do class
+        class == py.None ?
+            new_opaque(x, how) :
+            consume(
+                args -> checked(CPython.PyObject_Call(class, args, NULL)),
+                new_tuple(items, how),
+            )
+    end
 end
 
 to_python(ptr::PyPtr, ::Outbound) = incref(ptr)
 to_python(::Nothing, ::Outbound) = incref(py.None)
 to_python(x::Bool, ::Outbound) = incref(x ? py.True : py.False)
-to_python(x::Tuple, how::Outbound) = new_tuple(x, deeper(how))
-to_python(x::Symbol, ::Outbound) = call_half(:JuliaSymbol, String(x))
+to_python(x::Symbol, ::Outbound) = call(:JuliaSymbol, String(x))
 
 function to_python(x::Union{Base.BitInteger, BigInt}, ::Outbound)
     typemin(Int64) <= x <= typemax(Int64) && return checked(CPython.PyLong_FromLongLong(x))
@@ -74,22 +103,6 @@ function to_python(x::AbstractString, ::Outbound)
     return checked(CPython.PyUnicode_DecodeUTF8(text, sizeof(text), "surrogateescape"))
 end
 
-function to_python(@nospecialize(x::NamedTuple), how::Outbound)
-    class = call(helper(:values, :named_tuple_class), map(String, keys(x)))
-    return consume(class) do class
-        class == py.None && return new_opaque(x, how)
-        consume(new_tuple(values(x), deeper(how))) do items
-            checked(CPython.PyObject_Call(class, items, NULL))
-        end
-    end
-end
-
-function to_python(obj::Objective, ::Outbound)
-    return consume(new_julia_value(obj)) do twin
-        call_half(:objective_around, open_engine(obj), twin)
-    end
-end
-
 "Run `fill(container)` on a new container, which is dropped if that throws."
 function filled(fill, container::PyPtr)
     return consume(ptr -> (fill(ptr); incref(ptr)), container)
@@ -105,20 +118,23 @@ end
 
 function new_dict(@nospecialize(pairs), how::Outbound)
     return filled(CPython.PyDict_New()) do dict
-        for (key, value) in pairs
+        for (count, (key, value)) in enumerate(pairs)
             consume(new_tuple(Any[key, value], how)) do pair
                 checked(CPython.PyDict_SetItem(dict, item(pair, 1), item(pair, 2)))
             end
+            CPython.PyDict_Size(dict) == count || refuse_collision("Python", key)
         end
     end
 end
 
-function new_opaque(@nospecialize(x), how::Outbound)
-    how.opaque === nothing || push!(how.opaque, x)
-    return new_julia_value(x)
+function refuse_collision(language::String, @nospecialize(key))
+    throw(ExchangeError(
+        "the dict's key $(describe(key)) equals another in $language, so an entry would be " *
+            "lost. Give the keys one type, or pass a list of pairs.",
+    ))
 end
 
-function new_julia_value(@nospecialize(x))
-    connect_halves()
-    return call(HALF.value_class, (lend_value(x),))
+function new_opaque(@nospecialize(x), how::Outbound)
+    how.opaque === nothing || push!(how.opaque, x)
+    return to_python(Opaque(x), how)
 end

@@ -12,17 +12,18 @@ function names_in_main()
     return found
 end
 
-isforeign(@nospecialize(x)) = isreleasable(x) && !(x isa Objective)
+"Whether `x` is another package's wrapper of a Python object. Extensions add theirs."
+isforeign(@nospecialize(x)) = false
 
 "What Julia holds, as the `Hold`s of `pybridge/_report/roots.py`. It releases nothing."
 function holdings()
     named = names_in_main()
     holds = Any[]
     for lease in reverse!(collect(Lease, LEASES))
-        queued = @atomic lease.deferred
+        queued = lease.deferred
         kind = lease.tensor === DLPack.NO_EXPORT ? "a Julia Object" : "a Julia handle"
         name = queued ? "the release queue" : get(named, lease, kind)
-        object = lease.object == NULL ? nothing : lease.object
+        object = iszero(UInt(lease.object)) ? nothing : lease.object
         push!(
             holds,
             (name, object, lease.address, lease.nbytes, queued, site_text(lease.made)),
@@ -46,7 +47,7 @@ end
 
 function isreleased(@nospecialize(wrapper))
     try
-        CPython.Py_DecRef(new_reference(wrapper))
+        release!(as_object(wrapper))
         return false
     catch err
         err isa ReleasedError || rethrow()
@@ -75,10 +76,7 @@ Base.show(io::IO, ::MIME"text/html", report::Report) = print(io, report.html)
 Say how much memory each device has in use, who holds it in either language, and what frees it.
 It frees nothing and pins nothing.
 """
-function report()
-    attach_on_owner()
-    return Report(consume(as_argument, call_half(:report_for_julia))...)
-end
+report() = Report(ask(:report; receive = as_argument, quiet = true)...)
 
 """
     PyBridge.assert_no_leaks(f)
@@ -87,11 +85,10 @@ Run `f()`, and throw an `AssertionError` if it leaves more tensor memory, or mor
 either language. Both collectors run first, so garbage is no leak. Returns `nothing`.
 """
 function assert_no_leaks(f)
-    enter_python()
-    check = Object(call_half(:LeakCheck), UNSCOPED)
+    check = keep(ask(:LeakCheck))
     try
         discarding(f)
-        complaint = with_temporaries(() -> check.complaint())
+        complaint = ask(:leak_complaint, check)
         complaint === nothing || throw(AssertionError(complaint))
     finally
         release!(check)

@@ -23,30 +23,15 @@ The same `x` always gives the same loss: each evaluation has the same dropout ma
 together update the running statistics once. Make a new closure for new masks.
 """
 function fg!(obj::Objective, @nospecialize(batch...); keywords...)
-    outer = current_scope()
-    return with_temporaries() do
-        data = haskey(keywords, :batches) ?
-            repeated_batches(obj, batch; keywords...) :
-            one_batch(obj, batch, keywords)
-        replay = with_pointer(open_engine(obj)) do engine
-            Object(call_half(:new_replay, engine, data), outer)
-        end
-        Replay(obj, replay, nothing)
-    end
+    data = haskey(keywords, :batches) ?
+        repeated_batches(batch; keywords...) :
+        one_batch(batch, keywords)
+    return Replay(obj, ask_engine(obj, :Replay, data), nothing)
 end
 
-function repeated_batches(
-    obj::Objective,
-    batch::Tuple;
-    batches,
-    weights = nothing,
-    keywords...,
-)
-    isempty(batch) ||
-        throw(ArgumentError(
-            "`fg!` takes one batch, or `batches`. Leave out one or the other.",
-        ))
-    return many_batches(obj, batches, weights, keywords)
+function repeated_batches(batch::Tuple; batches, weights = nothing, keywords...)
+    isempty(batch) && return many_batches(batches, weights, keywords)
+    throw(ArgumentError("`fg!` takes one batch, or `batches`. Leave out one or the other."))
 end
 
 (fg::Replay)(F, G, x) = fg(F, G, nothing, x, nothing)
@@ -56,18 +41,17 @@ function (fg::Replay)(F, G, Hv, x, v)
     G === nothing || check_flat(obj, G, "the gradient")
     Hv === nothing || (check_flat(obj, Hv, "the product"); check_flat(obj, v, "the vector"))
     move_to!(obj, x)
-    Hv === nothing || rewound(() -> copy_result!(Hv, fg.replay, :hvp, vec(v)), fg)
+    Hv === nothing ||
+        with_temporaries(() -> copyto!(Hv, borrow(rewound(fg, :replay_hvp, vec(v)))))
     F === nothing && G === nothing && return nothing
-    loss = rewound(
-        () -> with_temporaries(() -> fg.replay.evaluate(G !== nothing)),
-        fg,
-    )::Float64
+    loss = with_temporaries(() -> rewound(fg, :replay_evaluate, G !== nothing))::Float64
     G === nothing || copyto!(G, obj.gradient)
     return F isa AbstractFloat ? oftype(F, loss) : F === nothing ? nothing : loss
 end
 
-"Return `f()`, in which a loss written in Julia draws what it drew the first time."
-function rewound(f, fg::Replay)
+"Ask for `name`, while a loss written in Julia draws what it drew the first time."
+function rewound(fg::Replay, name::Symbol, argument)
+    f() = ask(name, fg.replay, argument; subject = first(fg.obj.leases))
     generator = Random.default_rng()
     outside = copy(generator)
     fg.generator === nothing && (fg.generator = outside; return f())

@@ -33,25 +33,10 @@ struct Objective{T, V <: AbstractVector{T}}
     named::Dict{Symbol, Any}                                # made on first use
 end
 
-"""
-A Julia function that Python calls with its own objects, each passed through `wrap`. A loss must
-get its batch that way: handles would carry neither the device nor the graph.
-"""
-struct TakesObjects
-    f::Any
-    wrap::Any
-end
-
 "How a Julia loss receives Python objects: in the same kind of wrapper as `model`."
 wrapper_like(@nospecialize(model)) = identity
 
 loss_for_python(@nospecialize(loss)) = TakesObjects(loss, identity)
-
-function is_python_object(@nospecialize(x))
-    reference = new_reference(x)
-    CPython.Py_DecRef(reference)
-    return reference != NULL
-end
 
 function Objective(
     model,
@@ -60,19 +45,16 @@ function Objective(
     staged::Union{Nothing, Bool} = nothing,
     distributed = nothing,
 )
-    enter_python()
-    is_julia = !is_python_object(loss) &&
+    is_julia = with_temporaries(() -> as_object(loss) === nothing) &&
         !(loss isa Union{Nothing, Number, AbstractArray, AbstractString})
     callable = is_julia ? TakesObjects(loss, wrapper_like(model)) : loss
-    options = (staged, distributed, torch_name(dtype), knows_bfloat16())
-    return consume(call_half(:engine_for_julia, model, callable, options...)) do engine
+    return with_temporaries() do
+        options = (staged, distributed, torch_name(dtype), knows_bfloat16())
+        engine = ask(:new_engine, model, callable, options...)
         try
-            objective_around(engine)
+            new_objective(engine)
         catch
-            consume(
-                method -> CPython.Py_DecRef(call(method, ())),
-                attribute(engine, :close),
-            )
+            ask(:close_engine, engine)
             rethrow()
         end
     end
@@ -89,31 +71,45 @@ function torch_name(T::Type)
     return DLPack.name(dtype)
 end
 
-function objective_around(engine::PyPtr)
-    return consume(call_half(:engine_parts, engine, knows_bfloat16())) do parts
-        parameters = borrow_from(item(parts, 1), UNSCOPED)
-        gradient = borrow_from(item(parts, 2), UNSCOPED)
-        layout = Dict{String, UnitRange{Int}}()
-        shapes = Tuple{String, Vector{Int}, Vector{Int}}[]
-        map_items(item(parts, 3)) do part
-            name, start = as_string(item(part, 1)), as_int(item(part, 2))::Int
-            size, strides = (
-                reverse!(Vector{Int}(map_items(as_int, item(part, i))))
-                for i in 3:4
-            )
-            layout[name] = (start + 1):(start + prod(size))
-            push!(shapes, (name, size, strides))
-        end
-        leases = map(only ∘ reachable_leases, (parameters, gradient))
-        CPython.Py_DecRef(call_half(
-            :share_guard,
-            engine,
-            first(leases),
-            guard_flags(first(leases)),
-        ))
-        held = Object(incref(engine), UNSCOPED)
-        Objective(held, parameters, gradient, layout, leases, shapes, Dict{Symbol, Any}())
-    end
+objective_around(engine::Object) = Opaque(new_objective(engine))
+
+function new_objective(engine::Object)
+    parameters, gradient, parts = ask(
+        :engine_parts,
+        engine,
+        knows_bfloat16();
+        receive = as_argument,
+    )
+    layout = Dict{String, UnitRange{Int}}(
+        name => (start + 1):(start + prod(size; init = 1))
+        for (name, start, size) in parts
+    )
+    shapes = Tuple{String, Vector{Int}, Vector{Int}}[
+        (name, reverse(size), reverse(strides))
+        for (name, _, size, strides) in parts
+    ]
+    leases = map(only ∘ reachable_leases, (parameters, gradient))
+    foreach(
+        lease -> lease.movable = false,
+        leases,
+    ) # their storages are slices of the engine's
+    ask(:share_guard, engine, first(leases), guard_flags(first(leases)))
+    return keep(Objective(
+        engine,
+        parameters,
+        gradient,
+        layout,
+        leases,
+        shapes,
+        Dict{Symbol, Any}(),
+    ))
+end
+
+to_python(obj::Objective, ::Outbound) = call(:front_of, open_engine(obj), Opaque(obj))
+
+"Call the contract's `name` on the engine of `obj`, which no other task is then in."
+function ask_engine(obj::Objective, name::Symbol, @nospecialize(args...); options...)
+    return ask(name, open_engine(obj), args...; subject = first(obj.leases), options...)
 end
 
 knows_bfloat16() = any(known -> DLPack.name(known) == "bfloat16", keys(DLPack.ELTYPES))
@@ -133,11 +129,12 @@ end
 
 function Base.close(obj::Objective)
     isclosed(obj) && return nothing
-    with_temporaries(() -> obj.engine.close())
+    ask(:close_engine, obj.engine; subject = first(obj.leases))
     foreach(release!, (obj.parameters, obj.gradient, obj.engine))
     return nothing
 end
 
+isreleasable(::Objective) = true
 release!(obj::Objective) = close(obj)
 
 @inline function Base.getproperty(obj::Objective, name::Symbol)

@@ -1,28 +1,25 @@
 # What can be computed from an Objective. The work is `pybridge/_objective/engine.py`'s.
 
 function (obj::Objective)(@nospecialize(batch...); keywords...)
-    return with_pointer(open_engine(obj)) do engine
-        consume(CPython.PyFloat_AsDouble, call(engine, batch, keywords; batch = true))
-    end
+    return ask_engine(obj, :differentiate, one_batch(batch, keywords))::Float64
 end
 
-"Call a function of `pybridge._embedding` that describes what `obj` is to compute on."
-function new_data(obj::Objective, name::Symbol, args::Tuple, @nospecialize(keywords))
-    return with_pointer(open_engine(obj)) do _
-        consume(attribute(HALF.embedding, name)) do f
-            Object(call(f, args, keywords; batch = true))
-        end
-    end
+"What an engine computes on. It crosses as one of the classes in `pybridge/_objective/batches.py`."
+struct Data
+    class::Symbol
+    args::Tuple
 end
 
-one_batch(obj::Objective, batch::Tuple, keywords) = new_data(
-    obj,
-    :new_batch,
-    batch,
-    keywords,
-)
+to_python(data::Data, how::Outbound) = call(python(data.class), data.args, (), how)
 
-function many_batches(obj::Objective, batches, weights, keywords)
+named(keywords) = InBatch(Dict{String, Any}(
+    String(name) => value
+    for (name, value) in keywords
+))
+
+one_batch(batch::Tuple, keywords) = Data(:Batch, (InBatch(batch), named(keywords)))
+
+function many_batches(batches, weights, keywords)
     function start()
         # Not a `Stateful`, which may make each batch before the last is done.
         state = Ref{Any}(())
@@ -34,7 +31,7 @@ function many_batches(obj::Objective, batches, weights, keywords)
         end
     end
     shares = weights === nothing ? nothing : Any[Float64(weight) for weight in weights]
-    return new_data(obj, :julia_batches, (start, shares), keywords)
+    return Data(:new_batches, (start, shares, named(keywords)))
 end
 
 """
@@ -44,9 +41,7 @@ The loss on `batch` in eval mode, with the newest weights and no graph. It sets 
 leaves `obj.gradient`, the buffers and each module's mode as they were.
 """
 function evaluate(obj::Objective, @nospecialize(batch...); keywords...)
-    return with_temporaries(
-        () -> open_engine(obj).evaluate(one_batch(obj, batch, keywords)),
-    )::Float64
+    return ask_engine(obj, :evaluate, one_batch(batch, keywords))::Float64
 end
 
 """
@@ -57,9 +52,8 @@ tuple of the loss's arguments or a `Dict` of its keywords, and is made and used 
 own. `weights`, such as the batches' sizes, make the means weighted.
 """
 function accumulate!(obj::Objective, batches; weights = nothing, keywords...)
-    return with_temporaries(
-        () -> open_engine(obj).differentiate(many_batches(obj, batches, weights, keywords)),
-    )::Float64
+    data = many_batches(batches, weights, keywords)
+    return with_temporaries(() -> ask_engine(obj, :differentiate, data))::Float64
 end
 
 """
@@ -82,6 +76,10 @@ end
 function move_to!(obj::Objective, x::AbstractArray)
     open_engine(obj)
     check_flat(obj, x, "the point")
+    cross(
+        Returns(nothing);
+        subject = first(obj.leases),
+    ) # so that the next call need not wait
     x === obj.parameters && return nothing
     announce_write(first(obj.leases))
     copyto!(obj.parameters, x)
@@ -103,9 +101,8 @@ function hvp!(
 )
     check_flat(obj, out, "the result")
     check_flat(obj, v, "the vector")
-    return with_temporaries(
-        () -> copy_result!(out, open_engine(obj), :hvp, v, one_batch(obj, batch, keywords)),
-    )
+    data = one_batch(batch, keywords)
+    return with_temporaries(() -> copyto!(out, borrow(ask_engine(obj, :hvp, v, data))))
 end
 
 function check_flat(obj::Objective, vector::AbstractArray, what::String)
@@ -116,47 +113,35 @@ function check_flat(obj::Objective, vector::AbstractArray, what::String)
     ))
 end
 
-"Call a method, with copies of the arrays that cannot be shared, and copy its tensor to `out`."
-function copy_result!(
-    out::AbstractArray,
-    object::Object,
-    name::Symbol,
-    @nospecialize(args...),
-)
-    return with_temporaries() do
-        result = with_pointer(object) do ptr
-            consume(
-                method -> Object(call(method, args; copying = true)),
-                attribute(ptr, name),
-            )
-        end
-        copyto!(out, borrow(result))
-    end
-end
-
 """
     PyBridge.sync!(obj::Objective) -> obj
 
 Bring the model up to date with `obj.parameters` now, as the next call would. If they are staged or a
 master copy, the model needs this before it is used directly or saved.
 """
-function sync!(obj::Objective)
-    with_temporaries(() -> open_engine(obj).sync())
-    return obj
-end
+sync!(obj::Objective) = (ask_engine(obj, :sync); obj)
 
 function last_metrics(obj::Objective)
-    outer = current_scope()
-    return with_temporaries() do
-        metrics = with_pointer(open_engine(obj)) do engine
-            owned(consume(as_argument, call_half(:metrics_for_julia, engine)))
-        end
-        foreach(lease -> move!(lease, outer), reachable_leases(metrics))
-        metrics
+    scope = open_scope()
+    try
+        return leaving(
+            scope,
+            owned(ask_engine(obj, :metrics; receive = as_argument), IdDict()),
+        )
+    finally
+        close_scope(scope)
     end
 end
 
-owned(@nospecialize(x)) = x
-owned(h::Handle) = Array(h)
-owned(items::Union{Tuple, NamedTuple, Vector{Any}}) = map(owned, items)
-owned(dict::Dict) = Dict{Any, Any}(key => owned(value) for (key, value) in dict)
+owned(@nospecialize(x), _) = x
+owned(h::Handle, _) = Array(h)
+owned(items::Union{Tuple, NamedTuple}, seen) = map(x -> owned(x, seen), items)
+owned(items::Vector{Any}, seen) = get!(() -> map(x -> owned(x, seen), items), seen, items)
+
+function owned(dict::Dict, seen)
+    return get!(
+        () -> Dict{Any, Any}(key => owned(x, seen) for (key, x) in dict),
+        seen,
+        dict,
+    )
+end

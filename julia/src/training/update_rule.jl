@@ -84,16 +84,14 @@ function check_option(@nospecialize(rule), name::String)
     throw(ArgumentError("the rule has no option `$name`. Leave it out, or $cure."))
 end
 
-function checked_rule(@nospecialize(given), names::Tuple)
-    rule = julia_value(given, "the rule")
+function check_rule(@nospecialize(rule), names::Tuple)
     if rule isa Type || rule_name(rule) == "function" && isempty(methods(rule))
         throw(ArgumentError(
             "$(describe(rule)) is not a rule. Pass a function, or an Optimisers.jl rule " *
                 "with its parentheses, such as `Adam()`.",
         ))
     end
-    foreach(name -> check_option(rule, name), names)
-    return rule
+    return foreach(name -> check_option(rule, name), names)
 end
 
 function group_update(@nospecialize(rule), group::Dict)

@@ -1,23 +1,22 @@
-"""The public ways to stop holding memory. They import torch only if the program has."""
+"""Walking containers, each once however often it is shared. This does not import torch."""
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pybridge._governor.readings import loaded_torch
 
-
-def release(*objects: Any) -> None:
-    """Empty tensors, modules and optimisers in one go, though other names still refer to them.
-
-    Later use of them is an error. An optimiser takes its parameters with it. Memory that another
-    alias still uses, such as a view or a Julia handle, stays valid until that alias goes too.
-    Lists, tuples and dicts are searched; an Objective is closed; a Julia value gets ``release!``.
-    """
-    from pybridge._report.release import release as release_now
-
-    release_now(objects)
+def leaves(root: Any) -> Iterator[Any]:
+    """What is in the tuples, lists and dicts of `root`, and is none of those itself."""
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, (tuple, list, dict)):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending.extend(value.values() if isinstance(value, dict) else value)
 
 
 def to_host(value: Any) -> Any:
@@ -30,19 +29,20 @@ def to_host(value: Any) -> Any:
 
 def map_tensors(value: Any, f: Callable[[Any], Any]) -> Any:
     """A copy of `value` with `f` of each tensor."""
-    torch = loaded_torch()
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
     copies: dict[int, Any] = {}
 
     def convert(x: Any) -> Any:
         if id(x) in copies:
             return copies[id(x)]
-        if torch and isinstance(x, torch.Tensor):
+        if isinstance(x, tensor_class):
             return copies.setdefault(id(x), f(x))
         if isinstance(x, tuple):
             items = [convert(item) for item in x]
             if all(new is old for new, old in zip(items, x, strict=True)):
-                return x
-            return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+                return copies.setdefault(id(x), x)
+            rebuilt = type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+            return copies.setdefault(id(x), rebuilt)
         result: Any
         if isinstance(x, (list, dict)):
             result = copies[id(x)] = copy.copy(x)

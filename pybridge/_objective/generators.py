@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-class RandomCheckpoint:
+class SavedGenerators:
     """The global generators of torch, on the host and on `device`, of NumPy and of Python."""
 
     def __init__(self, device: torch.device) -> None:

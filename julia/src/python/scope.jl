@@ -1,8 +1,6 @@
 # Each task has its own chain of scopes. A closed scope stays in the chain and is skipped, so
 # that Python's generators may leave their `with` blocks in any order.
 
-const SCOPE_KEY = :PyBridge_scope
-
 function nearest_open(scope::Scope)
     while !scope.open
         scope = scope.parent::Scope
@@ -10,7 +8,7 @@ function nearest_open(scope::Scope)
     return scope
 end
 
-current_scope() = nearest_open(get(task_local_storage(), SCOPE_KEY, UNSCOPED)::Scope)
+current_scope() = nearest_open(task_state().scope)
 
 function outermost_scope()
     scope = outermost = current_scope()
@@ -21,11 +19,7 @@ function outermost_scope()
     return outermost
 end
 
-function open_scope()
-    scope = Scope(current_scope())
-    task_local_storage(SCOPE_KEY, scope)
-    return scope
-end
+open_scope(state::TaskState = task_state()) = state.scope = Scope(nearest_open(state.scope))
 
 "Name `value` as what leaves `scope`, and return it."
 leaving(scope::Scope, value) = (scope.result = value; value)
@@ -33,22 +27,22 @@ leaving(scope::Scope, value) = (scope.result = value; value)
 "Release what `scope` holds, but for its result, which passes `into` another."
 function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scope))
     scope.open = false
-    result, scope.result = scope.result, nothing
+    result = scope.result
+    scope.result = nothing
     isempty(scope.leases) && return nothing
-    if result !== nothing
-        for lease in reachable_leases(result)
-            lease.scope === scope && move!(lease, into)
-        end
+    leave() = foreach(reachable_leases(result)) do lease
+        lease.scope === scope && move!(lease, into)
     end
-    return disable_sigint(() -> end_leases!(scope))
+    can_enter() && return guarded(() -> (result === nothing || leave(); end_leases!(scope)))
+    leave()
+    return foreach(end_lease!, collect(Lease, scope.leases))
 end
 
 function end_leases!(scope::Scope)
-    on_owner_thread() || return foreach(end_lease!, collect(Lease, scope.leases))
     # A release runs Python code, which may release other members.
     while !isempty(scope.leases)
         lease = last(scope.leases)
-        lease.made === nothing ? (lease.live = false; settle!(lease)) : end_lease!(lease)
+        lease.made === nothing ? settle!(lease) : end_lease!(lease)
     end
     return nothing
 end
@@ -59,9 +53,7 @@ end
 function after_scope()
     # A scope may be the only use of the bridge in a PythonCall script.
     join_offered_python()
-    on_owner_thread() || return nothing
-    drain!()
-    pulse(AT_SCOPE_EXIT)
+    can_enter() && guarded(() -> (drain!(); pulse(AT_SCOPE_EXIT)))
     return nothing
 end
 
@@ -149,8 +141,7 @@ until Julia collects them.
 function keep(@nospecialize(x))
     leases = reachable_leases(x)
     foreach(check_live, leases)
-    isempty(leases) || require_owner_thread()
-    disable_sigint(() -> foreach(lease -> move!(lease, UNSCOPED), leases))
+    isempty(leases) || guarded(() -> foreach(lease -> move!(lease, UNSCOPED), leases))
     return x
 end
 
@@ -161,8 +152,8 @@ Let go of `x` now: a handle, an `Object`, an `Objective`, a PythonCall or PyCall
 in a tuple, an array or a dict. Later use of them, or of any view or reshape of them, throws.
 Releasing twice does nothing.
 
-A handle or an `Object` may be released on a thread that does not own Python: its memory goes back
-at the owner's next bridge call.
+A handle or an `Object` may be released on a thread that cannot enter Python: its memory goes back
+at the next bridge call.
 """
 function release!(@nospecialize(x))
     # Not in just any struct: one such as `PyArray` keeps a bare pointer beside its `Py`.
@@ -171,4 +162,17 @@ function release!(@nospecialize(x))
 end
 
 "Whether `x` has a `release!` method of its own. Extensions add their package's wrappers."
-isreleasable(@nospecialize(x)) = x isa Objective
+isreleasable(@nospecialize(x)) = false
+
+"""
+    PyBridge.stats() -> NamedTuple
+
+The ledger: how many tensors Julia holds (`borrowed`, `borrowed_bytes`), how many of its arrays
+Python holds (`lent`, `lent_bytes`), and how many Julia collections the bridge has asked for
+(`minor_collections`, `full_collections`). It does not start Python.
+"""
+function stats()
+    can_enter() && guarded(drain!)
+    names = Base.front(fieldnames(Ledger))
+    return NamedTuple{names}(map(name -> getfield(LEDGER, name), names))
+end

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from pybridge import _runtime
+from pybridge import _gate
 from pybridge._calls import JuliaValue
-from pybridge._moving import is_held_once
+from pybridge._memory.moving import is_held_once
 from pybridge._objective import Objective
 from pybridge._objective.engine import close_engines_over
 
@@ -49,7 +49,13 @@ def _contents(roots: tuple[Any, ...]) -> Iterator[Any]:
             pending += value.values() if isinstance(value, dict) else value
 
 
-def release(objects: tuple[Any, ...]) -> None:
+def release(*objects: Any) -> None:
+    """Empty tensors, modules and optimisers in one go, though other names still refer to them.
+
+    Later use of them is an error. An optimiser takes its parameters with it. Memory that another
+    alias still uses, such as a view or a Julia handle, stays valid until that alias goes too.
+    Lists, tuples and dicts are searched; an Objective is closed; a Julia value gets ``release!``.
+    """
     for value in objects:
         if value is not None and not isinstance(value, _RELEASABLE + _CONTAINERS):
             raise TypeError(
@@ -60,7 +66,7 @@ def release(objects: tuple[Any, ...]) -> None:
     tensors = [x for x in found if isinstance(x, torch.Tensor) and type(x) is not ReleasedTensor]
     julia_values = tuple(x for x in found if isinstance(x, JuliaValue))
     if julia_values:
-        _runtime.request("release", julia_values)
+        _gate.request("release!", julia_values)
     for value in found:
         if isinstance(value, Objective):
             value.close()

@@ -50,16 +50,11 @@ struct Wrapper{T, N} end
 
 const WRAPPERS = Dict{Tuple{DLPack.DLDataType, Int}, Any}()
 
-function new_handle(lease::Lease, layout::Layout)
-    rank = length(layout.size)
-    if layout.eltype === Float32
-        # the commonest, with no dispatch at all
-        Base.Cartesian.@nexprs 5 n -> rank == n &&
-            return Wrapper{Float32, n}()(lease, layout)
-    end
-    return get!(() -> Wrapper{layout.eltype, rank}(), WRAPPERS, (layout.dtype, rank))(
-        lease,
-        layout,
+function wrapper_for(dtype::DLPack.DLDataType, rank::Integer)
+    return get!(
+        () -> Wrapper{DLPack.element_type(dtype), Int(rank)}(),
+        WRAPPERS,
+        (dtype, rank),
     )
 end
 
@@ -78,6 +73,17 @@ end
 @inline writable_data(h::TensorHandle) = (check_writable(h.lease); h.data)
 
 release!(h::Handle) = end_lease!(h.lease)
+
+"""
+Before a write to a whole array. If it is an optimiser's step, the Objective first takes in what torch
+has done to the model since the gradient was computed.
+"""
+@inline announce_write(lease::Lease) = lease.watched ? tell_objective(lease) : nothing
+
+@noinline function tell_objective(lease::Lease)
+    lease.live && can_enter() || return nothing
+    return guarded(() -> consume(Returns(nothing), call(:before_write, guard_flags(lease))))
+end
 
 Base.elsize(::Type{<:TensorHandle{T}}) where {T} = sizeof(T)
 Base.elsize(::Type{<:StridedHandle{T}}) where {T} = sizeof(T)
@@ -207,6 +213,12 @@ end
 function Base.showarg(io::IO, h::Handle, toplevel::Bool)
     print(io, toplevel ? "" : "::", typeof(h))
     toplevel && !h.lease.live && print(io, " (released)")
+    return nothing
+end
+
+function Base.dump(io::IOContext, h::Handle, depth::Int, indent)
+    summary(io, h)
+    h.lease.live && (print(io, " of "); dump(io, Array(h), depth, indent))
     return nothing
 end
 

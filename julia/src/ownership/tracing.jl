@@ -14,15 +14,6 @@ struct Site
     python::Union{Nothing, String}
 end
 
-@inline current_site() = TRACING[] ? capture_site() : nothing
-
-@noinline function capture_site()
-    python = on_owner_thread() ?
-        consume(as_result, call(helper(:exceptions, :caller), ())) :
-        nothing
-    return Site(backtrace(), python)
-end
-
 function isusers(frame::Base.StackTraces.StackFrame)
     file = String(frame.file)
     library = ("./", Sys.STDLIB, dirname(@__DIR__), joinpath(pkgdir(@__MODULE__), "ext"))
@@ -42,9 +33,9 @@ function site_text(site::Site)
     return site.python
 end
 
-"What `ReleasedError` says of where `lease` began and ended."
-function history(lease::Lease)
-    made, released = site_text(lease.made), site_text(lease.released)
+"What `ReleasedError` says of the sites where a lease began and ended."
+function history(sites...)
+    made, released = map(site_text, sites)
     made === nothing &&
         return "To see where, set PYBRIDGE_TRACE=1 or call `PyBridge.trace!()`."
     return "It was made at $made" *

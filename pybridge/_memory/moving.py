@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from pybridge._pages import page_out
+from pybridge._memory.pages import page_out
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,58 +1,25 @@
-# Bringing Python up, or joining one that runs, and knowing which thread may enter it.
+# Bringing Python up, or joining one that runs, and parting from it.
 
-mutable struct Host
-    offered::Ptr{Cvoid} # the library of an interpreter that someone else started
-    owner::Int          # the id of the thread that may enter Python; 0 before the start
-    finished::Bool
+Base.@kwdef mutable struct Interpreter
+    offered::Bool = false # whether someone else has started it
+    running::Bool = false
+    finished::Bool = false
+    # Each way in which a thread may be in Python with no `Runtime.@outside`.
+    const unmarked::Set{Symbol} = Set{Symbol}()
 end
 
-const HOST = Host(C_NULL, 0, false)
-
-function on_owner_thread()
-    return Threads.threadid() == HOST.owner &&
-        !HOST.finished &&
-        CPython.PyGILState_Check() == 1
-end
-
-require_owner_thread() = on_owner_thread() ? nothing : throw_not_owner()
-
-@noinline function throw_not_owner()
-    HOST.finished && throw(SetupError("Python has shut down. Call it before the exit."))
-    throw(ThreadError(
-        "Python can be entered only from the thread that started it, with the GIL held. " *
-            "Borrow and call on the main task; other tasks may read and write the handles.",
-    ))
-end
-
-function attach_on_owner()
-    HOST.owner == 0 && attach()
-    require_owner_thread()
-    current_task().sticky = true # its scopes must end on this thread
-    return nothing
-end
-
-"The first step of everything that needs Python, but for the report, which must change nothing."
-function enter_python()
-    attach_on_owner()
-    return drain!()
-end
-
-"The first step of a user's call across the bridge."
-function enter_bridge()
-    enter_python()
-    return pulse(AT_CALL)
-end
+const PYTHON = Interpreter()
 
 "Use the running interpreter in `library` instead of starting one."
 function offer_python(library::Ptr{Cvoid})
-    if HOST.owner != 0 && !CPython.isbound(library)
+    if PYTHON.running && !CPython.isbound(library)
         throw(SetupError(
             "a second Python was loaded after PyBridge had attached to another. Load " *
                 "PythonCall before the first PyBridge call, or import juliacall before pybridge.",
         ))
     end
-    HOST.owner == 0 && CPython.bind!(library)
-    HOST.offered = library
+    PYTHON.running || CPython.bind!(library)
+    PYTHON.offered = true
     return nothing
 end
 
@@ -60,8 +27,11 @@ isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
 
 "Attach to a Python that another package runs, if this thread may, but start none."
 function join_offered_python()
-    HOST.owner == 0 && HOST.offered != C_NULL && !isprecompiling() || return nothing
-    CPython.PyGILState_Check() == 1 && attach()
+    PYTHON.running ||
+        PYTHON.finished ||
+        !PYTHON.offered ||
+        isprecompiling() ||
+        has_gil() && attach()
     return nothing
 end
 
@@ -72,23 +42,39 @@ function attach()
                 "would not survive it. Move this call into `__init__` or a function.",
         ))
     end
-    started = HOST.offered == C_NULL
-    if started
-        Threads.threadid() == 1 || throw_not_owner()
-        start_python()
-    else
-        CPython.PyGILState_Check() == 1 || throw_not_owner()
+    started = !PYTHON.offered
+    (started ? Threads.threadid() == 1 : has_gil()) || throw_not_owner()
+    started && start_python()
+    PYTHON.running = true
+    python_is_first = guarded() do
+        faults = Runtime.fault_address(0), Runtime.fault_address(1)
+        consume(
+            as_result,
+            call(:share_process, faults, Base.JLOptions().handle_signals == 1),
+        )
     end
-    HOST.owner = Threads.threadid()
-    atexit(started ? stop_python : leave_python)
+    if python_is_first
+        push!(PYTHON.unmarked, :main)
+        print_through_python()
+    end
+    Runtime.after_collections(hear_signals)
+    atexit(status -> part_from_python(status, started, python_is_first))
     return nothing
 end
 
-leave_python() = (HOST.finished = true; nothing)
+"Python's word that it has marked the main thread as outside, for whenever it runs Python."
+mark_main_thread() = (delete!(PYTHON.unmarked, :main); nothing)
 
-function stop_python()
-    on_owner_thread() && CPython.Py_FinalizeEx()
-    return leave_python()
+function part_from_python(status::Cint, started::Bool, python_is_first::Bool)
+    if can_enter()
+        has_gil() || CPython.PyGILState_Ensure()
+        deliver_quietly()
+        started && CPython.Py_FinalizeEx()
+        python_is_first &&
+            call(:exit_python, status) # which returns if the exit is Python's own
+    end
+    PYTHON.running, PYTHON.finished = false, true
+    return deliver_quietly()
 end
 
 function start_python()
@@ -104,11 +90,7 @@ function start_python()
         ))
     end
     CPython.initialize(library, executable)
-    get!(
-        ENV,
-        "JULIA_PYTHONCALL_EXE",
-        executable,
-    ) # so that a later PythonCall joins this Python
+    get!(ENV, "JULIA_PYTHONCALL_EXE", executable) # so that a later PythonCall joins it
     return nothing
 end
 

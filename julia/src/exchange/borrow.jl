@@ -6,12 +6,11 @@ reversed: torch's `t[i, j]` is `h[j+1, i+1]`. The handle holds the memory but no
 until [`release!`](@ref), the end of its scope, or collection. A handle is returned as it is.
 With CUDA.jl loaded, a CUDA tensor gives a `CuArray`.
 
-As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Do not move it with
-`share_memory_()`, or by sending it to a worker process, while a handle is live.
+As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Moving it with
+`share_memory_()`, or by sending it to a worker process, releases its handles.
 """
 function borrow(x)
-    enter_bridge()
-    return uninterrupted() do
+    return cross() do
         reference = new_reference(x)::PyPtr
         reference == NULL && throw(ExchangeError(not_a_tensor(x)))
         consume(ptr -> borrow_from(ptr, current_scope()), reference)
@@ -21,7 +20,7 @@ end
 borrow(h::Handle) = (check_live(h.lease); h)
 
 function not_a_tensor(@nospecialize(x))
-    x === nothing && return as_string(helper(:exchange, :NONE_IS_NO_TENSOR))
+    x === nothing && return as_string(python(:NONE_IS_NO_TENSOR))
     return "cannot borrow a Julia $(typeof(x)): `borrow` takes a Python tensor or array. " *
         "To pass a Julia array the other way, use `lend`."
 end
@@ -29,7 +28,7 @@ end
 function borrow_from(producer::PyPtr, scope::Scope)
     handle = borrow_quickly(producer, scope)
     handle === nothing || return handle
-    return consume(call(helper(:exchange, :offer), (producer, shared_device()))) do offer
+    return consume(call(:offer, producer, shared_device())) do offer
         source, storage = item(offer, 1), item(offer, 2)
         taken = take_export(source)
         layout = try
@@ -39,8 +38,9 @@ function borrow_from(producer::PyPtr, scope::Scope)
             rethrow()
         end
         held = storage == py.None ? NULL : incref(storage)
-        lease = Lease(scope, taken, held, layout.span)
-        layout.device == DLPack.HOST ? new_handle(lease, layout) : on_device(lease, layout)
+        lease = Lease(scope, taken, held, layout.span, current_site())
+        layout.device == DLPack.HOST || return on_device(lease, layout)
+        wrapper_for(layout.dtype, length(layout.size))(lease, layout)
     end
 end
 
@@ -72,9 +72,7 @@ end
 function take_export(source::PyPtr)
     CPython.type_of(source) == py.capsule && return DLPack.take_capsule(source)
     api = torch_exchange_api()
-    if api === nothing
-        return consume(DLPack.take_capsule, call(helper(:exchange, :capsule_of), (source,)))
-    end
+    api === nothing && return consume(DLPack.take_capsule, call(:capsule_of, source))
     taken = DLPack.take_tensor(api, source)
     return taken === DLPack.NO_EXPORT ? throw_python_error() : taken
 end
@@ -84,7 +82,7 @@ function checked_layout(taken::DLPack.Export, offer::PyPtr)
     check_device(layout.device, item(offer, 2) != py.None)
     item(offer, 2) == py.None && return layout
     start, nbytes = as_int(item(offer, 4)) % UInt, as_int(item(offer, 5)) % UInt
-    if !DLPack.lies_within(layout, start, nbytes)
+    if !DLPack.lies_within(layout.span, start, nbytes)
         DLPack.malformed(
             "elements outside its storage, as after a failed or a shrinking resize",
         )

@@ -10,7 +10,6 @@ refused. `copy = true` lends a copy instead.
 function lend(A::AbstractArray; to::Symbol = :torch, copy::Bool = false)
     to in (:torch, :numpy) ||
         throw(ArgumentError("`to` must be :torch or :numpy, not :$to"))
-    enter_bridge()
     if !is_tensor_eltype(eltype(A))
         throw(ExchangeError(
             "cannot lend an array of $(eltype(A)): a tensor holds Bools, machine integers, " *
@@ -23,7 +22,7 @@ function lend(A::AbstractArray; to::Symbol = :torch, copy::Bool = false)
         ))
     end
     shared = copy ? packed_copy(A) : A
-    return uninterrupted(() -> Object(new_tensor(shared, to, false)))
+    return cross(() -> Object(new_tensor(shared, to, false)))
 end
 
 function lend(@nospecialize(x); kwargs...)
@@ -40,8 +39,6 @@ function packed_copy(A::AbstractArray)
         Array(A) :
         similar(root, eltype(A), size(A)) .= A
 end
-
-is_tensor_eltype(T::Type) = DLPack.dtype_of(T) !== nothing
 
 const Permuted = Union{Transpose{<:Number}, Adjoint{<:Real}, PermutedDimsArray}
 
@@ -117,16 +114,20 @@ function new_tensor(A::AbstractArray, to::Symbol, copying::Bool)
     end
 end
 
+function array_to_python(@nospecialize(x::AbstractArray), how::Outbound)
+    tensor = new_tensor(x, :torch, how.copying)::PyPtr
+    root = how.graphs ? memory_root(x) : nothing
+    root isa Handle && root.lease.origin != NULL || return tensor
+    return consume(view -> call(:with_graph, view, root.lease.origin, x === root), tensor)
+end
+
 # Memory that came from torch goes back as a view of torch's own storage. That needs no loan, so
 # Python frees it without Julia's help.
 function view_of_storage(lease::Lease, layout::Layout)
     (lease.object == NULL || isempty(layout)) && return NULL
     dtype = DLPack.name(layout.dtype)
     shape, steps = Tuple(reverse(layout.size)), Tuple(reverse(layout.strides))
-    view = call(
-        helper(:exchange, :view_of),
-        (lease.object, layout.address, dtype, shape, steps),
-    )
+    view = call(:view_of, lease.object, layout.address, dtype, shape, steps)
     view == py.None || return view
     CPython.Py_DecRef(view)
     return NULL
@@ -140,7 +141,7 @@ function hand_over(
 )
     api = to === :torch ? torch_exchange_api() : nothing
     versioned = api !== nothing ||
-        consume(as_result, call(helper(:exchange, :takes_versioned), (String(to),)))::Bool
+        consume(as_result, call(:takes_versioned, String(to)))::Bool
     anchor isa DeviceHold && begin_device_hold!(anchor)
     loan = Loan(anchor, lease, layout.address, DLPack.nbytes(layout))
     block = open_loan!(loan, DLPack.tensor_bytes(layout))
@@ -159,15 +160,8 @@ function hand_over(
         DLPack.rewrite_as_legacy(block, ReturnQueue.body(block), ReturnQueue.body_deleter())
     return consume(DLPack.new_capsule(managed, versioned)) do capsule
         try
-            call(
-                helper(:exchange, :import_capsule),
-                (
-                    capsule,
-                    String(to),
-                    (layout.device.type, layout.device.id),
-                    layout.writable,
-                ),
-            )
+            (; type, id) = layout.device
+            call(:import_capsule, capsule, String(to), (type, id), layout.writable)
         finally
             DLPack.isunused(capsule) && (DLPack.take_capsule(capsule); close_loan!(block))
         end

@@ -12,9 +12,9 @@ from pybridge._governor.budget import format_bytes
 from pybridge._governor.limits import host_limit
 from pybridge._governor.pressure import checks_automatically, govern
 from pybridge._hosts import libjulia
-from pybridge._hosts.install import try_round_trip
 from pybridge._hosts.locate import Julia, find_julia, inspect_julia, package_folder
 from pybridge._hosts.start import choose_host
+from pybridge._setup.install import try_round_trip
 
 
 class _Caution(Exception):

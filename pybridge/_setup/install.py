@@ -118,7 +118,7 @@ def _check_round_trip(host: str, julia: Julia) -> None:
 
 
 def try_round_trip(environment: dict[str, str]) -> bool:
-    return _python("from pybridge._hosts.install import round_trip; round_trip()", **environment)
+    return _python("from pybridge._setup.install import round_trip; round_trip()", **environment)
 
 
 def _python(code: str, **environment: str) -> bool:

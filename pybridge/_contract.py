@@ -1,0 +1,47 @@
+"""Every name that crosses the border. `julia/src/python/contract.jl` has the same two lists."""
+
+import pkgutil
+from typing import Any
+
+JULIA_SERVES = """
+    evaluate_code evaluate_file describe nogil_for_python mark_main_thread shared_device
+    open_scope close_scope keep_for_python release! end_borrows_of stats trace!
+    climb collections holdings objective_around loss_for_python update_rule forward_for_torch
+"""
+
+# By module, each as `name` or `name=attribute`. A module is imported when Julia first asks.
+PYTHON_SERVES = {
+    "_errors": "JuliaError",
+    "_calls": "JuliaValue JuliaSymbol",
+    "_governor.pressure": "check checks_automatically govern=set_budget reclaim=reclaim_for_julia",
+    "_report.report": "report=report_for_julia",
+    "_report.leaks": "LeakCheck leak_complaint=LeakCheck.complaint",
+    "_recovery": "is_out_of_memory holders",
+    "_autograd.tape": """Runner module_weights=Runner.weights module_buffers=Runner.buffers
+        is_training=Runner.is_training load_weights=Runner.load run_forward=Runner.run
+        run_backward=Tape.backward""",
+    "_objective": "Objective twin_of=Objective._for_julia front_of=Objective._around",
+    "_objective.batches": "Batch",
+    "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate
+        hvp=Engine.hvp sync=Engine.sync close_engine=Engine.close""",
+    "_objective.for_julia": "new_engine engine_parts share_guard before_write new_batches metrics",
+    "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
+    "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
+        write_staged=Staging.write_back store_state=Staging.store""",
+}
+
+_PLACES = {
+    entry.partition("=")[0]: f"pybridge.{module}:{entry.rpartition('=')[2]}"
+    for module, entries in PYTHON_SERVES.items()
+    for entry in entries.split()
+}
+
+
+def resolve(name: str) -> Any:
+    return pkgutil.resolve_name(_PLACES[name])
+
+
+def differences(julia_serves: str, python_serves: str) -> str:
+    """What to say of the names that only one half lists, if there are any."""
+    odd = {*julia_serves.split()} ^ {*JULIA_SERVES.split()} | {*python_serves.split()} ^ {*_PLACES}
+    return f", which disagree on {', '.join(sorted(odd))}" if odd else ""

@@ -1,0 +1,147 @@
+"""Python's side of the gate: whether Julia is up, and each thread's way into it."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from pybridge._hosts import forks, libjulia
+from pybridge._hosts.start import start_julia
+
+MAX_THREADS = 30_000  # Julia numbers its threads in 16 bits, and never uses a number again
+
+# The addresses that Julia may not write. It is Julia's own memory once the halves have met.
+frozen: Any = (ctypes.c_size_t * 2)()
+
+# Only enqueues, so it is safe on any thread, in a forked child and at shutdown.
+give_back: Callable[[int], None]
+
+# What waits for Julia's start, and the thread that must run it, if any.
+after_start: dict[Callable[[], None], int | None] = {}
+
+_entries: dict[str, Callable[..., Any]] = {}
+_refusal: str | None = None
+_starting = threading.RLock()
+_adopted = 0
+_unmarked = threading.main_thread().ident  # Julia's main thread, until a collection can pass it by
+
+
+class _Thread(threading.local):
+    """`call` and `request`, which each thread gets at its first use of them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("call", "request"):
+            raise AttributeError(name)
+        if _refusal is not None:
+            raise RuntimeError(_refusal)
+        with _starting:
+            if not _entries:
+                _start()
+        if _admit():
+            vars(self).update(_entries)
+        for waiting, ident in list(after_start.items()):
+            if ident in (None, threading.get_ident()) and after_start.pop(waiting, 0) != 0:
+                waiting()
+        return _entries[name]
+
+
+thread = _Thread()
+
+
+def request(name: str, *args: Any) -> Any:
+    """Call one of the contract's Julia functions. Starts Julia if need be."""
+    return thread.request(name, *args)
+
+
+def _start() -> None:
+    if libjulia.already_running() or threading.current_thread() is threading.main_thread():
+        start_julia()
+        return
+    # Julia's first thread runs its tasks and timers, so it must outlast this one.
+    started: Future[None] = Future()
+
+    def be_julias_main_thread() -> None:
+        global _unmarked
+        try:
+            start_julia()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        _unmarked = threading.get_ident()
+        _admit()
+        started.set_result(None)
+        request("evaluate_code", "PyBridge.nogil(Base.wait)()")
+
+    threading.Thread(target=be_julias_main_thread, name="Julia", daemon=True).start()
+    started.result()
+
+
+def _admit() -> bool:
+    """Prepare this thread to enter Julia, and say whether that is done for good."""
+    global _adopted, _unmarked
+    frames = libjulia.has_frames()
+    if frames is None:
+        _adopted += 1
+        if _adopted > MAX_THREADS:
+            raise RuntimeError(
+                f"{MAX_THREADS} threads have called Julia, which can take no more. "
+                "Call it from a pool of threads, and not from a new one each time."
+            )
+    elif _unmarked == threading.get_ident():
+        if frames:  # for good if Julia is first, and else until juliacall's call returns
+            return not sys.orig_argv
+        _unmarked = None
+        libjulia.go_outside()
+        _entries["request"]("mark_main_thread")
+    return True
+
+
+def connect(call: Any, request: Any, deleter_address: int, frozen_address: int) -> None:
+    """What Julia calls when the halves meet."""
+    global frozen, give_back
+    give_back = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter_address)
+    ours, frozen = frozen, type(frozen).from_address(frozen_address)
+    frozen[:] = ours[:]
+    _entries.update(call=call, request=request)
+    libjulia.before_shutdown(_disconnect, "Julia has shut down. Call it before Python exits.")
+
+
+def _disconnect(reason: str) -> None:
+    global _refusal, _starting, thread
+    _refusal, _starting, thread = reason if _entries else None, threading.RLock(), _Thread()
+
+
+def is_connected() -> bool:
+    return bool(_entries)
+
+
+def can_enter() -> bool:
+    """Whether Julia is up, in this very process."""
+    return bool(_entries) and _refusal is None
+
+
+def join_running_julia() -> None:
+    """Connect to a Julia that something else started in this process, but start none."""
+    if not _entries and libjulia.already_running() and not forks.julia_is_inherited():
+        request("shared_device")
+
+
+def shares_memory_of(device: Any) -> bool:
+    """Whether a running Julia can borrow tensors on the torch `device`."""
+    return device.type == "cpu" or (can_enter() and request("shared_device") == device.type)
+
+
+def before_move(storage: Any) -> None:
+    """What `julia/python/exchange.py` calls before torch moves a storage that may be borrowed."""
+    if can_enter() and not request("end_borrows_of", storage):
+        raise RuntimeError(
+            "this tensor cannot move to shared memory while a nogil call, or a NumPy array that "
+            "Julia lent, uses it. Share a clone() of it."
+        )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _disconnect(forks.REFUSAL))

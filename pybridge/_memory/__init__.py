@@ -1,0 +1,1 @@
+"""Tensors, their pages and their containers, with nothing of Julia."""

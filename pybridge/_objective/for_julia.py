@@ -1,0 +1,68 @@
+"""What Julia's Objective needs of an engine, beyond its steps."""
+
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pybridge._memory.trees import map_tensors
+from pybridge._objective.batches import Batches
+from pybridge._objective.engine import Engine
+from pybridge._objective.places import alias
+
+# By the address of their flags. Julia holds no engine in a lease, which the engine holds.
+_guarded: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+
+
+def new_engine(
+    model: Any, loss: Any, staged: Any, distributed: Any, dtype: Any, has_bfloat16: bool
+) -> Engine:
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, dtype)
+    elif dtype is None and not has_bfloat16 and isinstance(model, torch.nn.Module):
+        dtypes = {p.dtype for p in model.parameters() if p.requires_grad}
+        dtype = torch.float32 if dtypes == {torch.bfloat16} else None
+    return Engine(model, loss, staged, distributed, dtype)
+
+
+def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:
+    """The two vectors, as tensors that no user's code can move, and a list of their parts."""
+    storage = engine.bound.storage
+    if storage.data.dtype == torch.bfloat16 and not has_bfloat16:
+        raise TypeError(
+            "Julia has no type for bfloat16 elements. Make the Objective with dtype=torch.float32, "
+            "which also keeps small steps from being rounded away, or run `using BFloat16s`."
+        )
+    parts = [(s.name, s.span.start, list(s.shape), list(s.strides)) for s in storage.flat.slots]
+    return alias(storage.data), alias(storage.gradient), parts
+
+
+def share_guard(engine: Engine, lease: Any, address: int) -> None:
+    engine.bound.guard.share_with(lease, address)
+    _guarded[address] = engine
+
+
+def before_write(address: int) -> None:
+    if (engine := _guarded.get(address)) is not None:
+        engine.before_use()
+
+
+def metrics(engine: Engine) -> Any:
+    """Julia has bfloat16 only with a package."""
+    return map_tensors(engine.metrics, lambda t: t.float() if t.dtype == torch.bfloat16 else t)
+
+
+def new_batches(start: Any, weights: Any, keywords: dict[str, Any]) -> Batches:
+    return Batches(_JuliaBatches(start), weights, keywords)
+
+
+class _JuliaBatches:
+    """`start()` gives a function that gives each batch in a tuple of one, and then None."""
+
+    def __init__(self, start: Any) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(operator.itemgetter(0), iter(self._start(), None))

@@ -1,0 +1,1 @@
+"""The commands `pybridge setup` and `pybridge doctor`."""
