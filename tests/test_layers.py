@@ -25,15 +25,14 @@ SOURCE = ROOT / "julia/src"
 JULIA_NAMES = """
 let
     name(x) = x isa Symbol ? x :
-        Meta.isexpr(x, (:call, :where, :curly, :<:, :(::))) && length(x.args) > (x.head == :(::)) ?
-        name(x.args[1]) : nothing
+        Meta.isexpr(x, :call) && Meta.isexpr(x.args[1], :(::)) ? nothing :
+        Meta.isexpr(x, (:call, :where, :curly, :<:, :(::))) ? name(x.args[1]) : nothing
     defined(x) = !(x isa Expr) ? [] :
         x.head in (:toplevel, :macrocall, :const) ? mapreduce(defined, vcat, x.args) :
         x.head in (:struct, :module) ? [name(x.args[2])] :
         x.head in (:function, :macro, :(=), :abstract) ? [name(x.args[1])] : []
-    all_in(x) = x isa Symbol ? [x] : x isa Expr ? mapreduce(all_in, vcat, x.args; init = []) : []
     # A name that is called, or is capitalised, and so is no local variable.
-    used(x) = !(x isa Expr) ? [] : [
+    used(x) = !(x isa Expr) ? [] : Meta.isexpr(x, :(::), 2) ? used(Expr(:(::), x.args[2])) : [
         x.head == :call ? x.args[1:1] : [];
         filter(y -> y isa Symbol && isuppercase(first(String(y))), x.args);
         mapreduce(used, vcat, x.args; init = [])]
@@ -81,7 +80,7 @@ def test_julia_uses_only_what_earlier_folders_define():
         for name in names[file][1]
         if folder != "abi" and home.get(name, 0) > folders.index(folder)
     ]
-    assert not upward
+    assert upward == []
     text = "".join((SOURCE / file).read_text() for file in files)
     assert sorted(re.findall(r"^function (\w+) end", text, re.MULTILINE)) == sorted(HOOKS.split())
 

@@ -59,7 +59,7 @@ def test_tuples_that_julia_would_spell_out_are_refused(join, leaf):
 
 def test_shared_containers_as_metrics_and_as_constants():
     def loss(model, x):
-        return model(x).sum(), doubled(lambda tree: [(tree, 1), tree], x.sum())
+        return model(x).sum(), doubled(lambda tree: [tree, tree], x.sum())
 
     with pybridge.Objective(linear_model(), loss) as objective:
         objective.accumulate([(torch.ones(2),), (torch.full((2,), 2.0),)])

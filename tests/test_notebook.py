@@ -106,7 +106,7 @@ def test_julias_output_shows_in_its_cell_and_the_stop_button_stops_julia(noteboo
     threaded = 'Threads.@threads for _ in 1:1000; println("x"^99); end; @warn "careful"'
     shown = notebook.run(f"pybridge.seval({threaded!r})")
     assert shown.count("x" * 99 + "\n") == 1000 and "careful" in shown
-    endless = 'println("waiting"); flush(stdout); while true; global x = zeros(1000); end'
+    endless = 'println(1); println("waiting"); while true; global x = zeros(1000); end'
     shown = notebook.run(f"pybridge.seval({endless!r})", status="error", interrupt_on="waiting")
     assert "KeyboardInterrupt" in shown
     assert notebook.run("pybridge.seval('print(1 + 1)')") == "2"

@@ -115,9 +115,10 @@ def write_output(name: str, text: str) -> None:
         stream.flush()
     elif stream is not None:
         stream.write(_decoders[name].decode(data))
-        if not text or time.monotonic() > _flushed + 0.1:
-            getattr(stream, "flush", bool)()
-            _flushed = time.monotonic()
+        if not text or time.monotonic() > _flushed:
+            _flushed = max(_flushed, time.monotonic() - 2) + 0.1  # ten a second, or twenty at once
+            for _ in range(2):  # a notebook's thread sends after the first, and needs the GIL
+                getattr(stream, "flush", bool)()
 
 
 def exit_python(status: int) -> None:

@@ -63,5 +63,7 @@ end
     ),
     interleaved,
     descend,
+    # An idle thread keeps its last task alive, and with it what that task read.
+    replace_last_tasks = () -> Threads.@threads(:static, for _ in 1:Threads.nthreads() end),
     collect = full -> GC.gc(full),
 )

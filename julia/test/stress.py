@@ -193,8 +193,10 @@ def one_round(pool, seed, objectives):
     for memory in (*passed, *(m for worker in (first, *others) for m in worker.memories)):
         memory.refs.clear()
         memory.tensors.clear()
+    julia.replace_last_tasks()
     pybridge.reclaim()
-    assert all(pybridge.stats()[key] == before[key] for key in ("borrowed", "lent"))
+    after = pybridge.stats()
+    assert all(after[key] == before[key] for key in ("borrowed", "lent")), pybridge.report()
     assert all((p.exported, p.deleted) == (1, 1) for p in fixtures._producers)
     counts["deleters"] = len(fixtures._producers)
     fixtures._producers.clear()

@@ -130,8 +130,10 @@ def _shut_down() -> None:
     if _started_by == os.getpid():  # a forked child has none of Julia's threads
         for hook in _at_shutdown:
             hook()
+        # Julia's teardown stops its threads for good, so it waits until none can hold the GIL.
+        ctypes.pythonapi.Py_AtExit(_internal().ijl_atexit_hook)
         with inside():
-            _call(_internal(), "ijl_atexit_hook", None, c_int(0))
+            _call(_internal(), "ijl_eval_string", c_void_p, b"Base._atexit(Cint(0))")
 
 
 def bootstrap(library: ctypes.PyDLL, script: Path) -> None:

@@ -130,7 +130,7 @@ def _python(code: str, **environment: str) -> bool:
 def round_trip() -> None:
     import torch
 
-    from pybridge import seval
+    from pybridge._calls import seval
 
     tensor = torch.arange(6.0).reshape(2, 3)
     try:

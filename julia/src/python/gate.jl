@@ -48,6 +48,12 @@ can_enter() = PYTHON.running && (has_gil() || is_visited(task_state().lane))
 is_visited(lane) = lane !== nothing && lane.top !== nothing
 
 @noinline function throw_not_owner()
+    is_daemon = PYTHON.finished && this_lane().adopted && is_visited(this_lane())
+    while is_daemon
+        # it ends with the process
+        CPython.Py_IsInitialized() != 0 && has_gil() && CPython.PyEval_SaveThread()
+        Runtime.@outside ccall(cglobal(:uv_sleep), Cvoid, (Cuint,), typemax(Cuint))
+    end
     PYTHON.finished && throw(SetupError("Python has shut down. Call it before the exit."))
     throw(ThreadError(
         "Python can be entered only from the thread that started it, or from one that it has " *
