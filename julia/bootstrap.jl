@@ -9,11 +9,7 @@ try
     end
     # Last on the path, so that a PyBridge in the user's own project wins.
     push!(LOAD_PATH, @__DIR__)
-    is_new = !any(id -> id.name == "PyBridge", keys(Base.loaded_modules))
-    bridge = Base.require(Main, :PyBridge)
-    # Julia may be in a call into Python that began before PyBridge could mark it.
-    is_new && Base.invokelatest(() -> push!(bridge.PYTHON.unmarked, :main))
-    bridge.serve_python
+    Base.require(Main, :PyBridge).serve_python
 catch err
     "Julia could not load PyBridge from $(@__DIR__): $(sprint(showerror, err))"
 end

@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any
 
 JULIA_SERVES = """
-    evaluate_code evaluate_file describe nogil_for_python mark_main_thread shared_device
+    evaluate_code evaluate_file describe nogil_for_python shared_device
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
 """

@@ -1,6 +1,7 @@
 """Python's side of the gate: whether Julia is up, and each thread's way into it."""
 
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -26,7 +27,11 @@ _entries: dict[str, Callable[..., Any]] = {}
 _refusal: str | None = None
 _starting = threading.RLock()
 _adopted = 0
-_unmarked = threading.main_thread().ident  # Julia's main thread, until a collection can pass it by
+
+# A collection waits for each thread that is not marked as being outside Julia. Python marks Julia's
+# main thread, named here until then, and Julia marks its calls into Python, where it can.
+_main_to_mark = threading.main_thread().ident if sys.orig_argv else None
+_calls_unmarked = ctypes.c_bool()
 
 
 class _Thread(threading.local):
@@ -40,12 +45,13 @@ class _Thread(threading.local):
         with _starting:
             if not _entries:
                 _start()
-        if _admit():
-            vars(self).update(_entries)
+        entries = _admit()
+        if _main_to_mark != threading.get_ident():  # else it is beneath a call of juliacall's
+            vars(self).update(entries)
         for waiting, ident in list(after_start.items()):
             if ident in (None, threading.get_ident()) and after_start.pop(waiting, 0) != 0:
                 waiting()
-        return _entries[name]
+        return entries[name]
 
 
 thread = _Thread()
@@ -57,21 +63,31 @@ def request(name: str, *args: Any) -> Any:
 
 
 def _start() -> None:
-    if libjulia.already_running() or threading.current_thread() is threading.main_thread():
+    on_main = threading.current_thread() is threading.main_thread()
+    running = libjulia.already_running() and not forks.julia_is_inherited()
+    # Julia may be in a call into Python that began before PyBridge could mark it.
+    is_late = running and (_main_to_mark or not sys.orig_argv) and not libjulia.has_bridge()
+    if is_late and not on_main:
+        raise RuntimeError(
+            "another package started Julia, which cannot load PyBridge on this thread. First run "
+            "`using PyBridge` in Julia, or call `pybridge.seval('1')` on the main thread."
+        )
+    if on_main or libjulia.already_running():
         start_julia()
+        _calls_unmarked.value |= bool(is_late and not sys.orig_argv)
         return
     # Julia's first thread runs its tasks and timers, so it must outlast this one.
     started: Future[None] = Future()
 
     def be_julias_main_thread() -> None:
-        global _unmarked
+        global _main_to_mark
         try:
             start_julia()
         except BaseException as error:
             started.set_exception(error)
             return
-        _unmarked = threading.get_ident()
-        _admit()
+        _main_to_mark = threading.get_ident()
+        mark_main_thread()
         started.set_result(None)
         request("evaluate_code", "PyBridge.nogil(Base.wait)()")
 
@@ -79,30 +95,40 @@ def _start() -> None:
     started.result()
 
 
-def _admit() -> bool:
-    """Prepare this thread to enter Julia, and say whether that is done for good."""
-    global _adopted, _unmarked
-    frames = libjulia.has_frames()
-    if frames is None:
-        _adopted += 1
-        if _adopted > MAX_THREADS:
-            raise RuntimeError(
-                f"{MAX_THREADS} threads have called Julia, which can take no more. "
-                "Call it from a pool of threads, and not from a new one each time."
-            )
-    elif _unmarked == threading.get_ident():
-        if frames:  # for good if Julia is first, and else until juliacall's call returns
-            return not sys.orig_argv
-        _unmarked = None
+def mark_main_thread() -> None:
+    global _main_to_mark
+    if _main_to_mark == threading.get_ident() and libjulia.has_frames() is False:
+        _main_to_mark = None
         libjulia.go_outside()
-        _entries["request"]("mark_main_thread")
-    return True
 
 
-def connect(call: Any, request: Any, deleter_address: int, frozen_address: int) -> None:
+def _admit() -> dict[str, Callable[..., Any]]:
+    """Prepare this thread to enter Julia, and give it its ways in."""
+    global _adopted
+    mark_main_thread()
+    _adopted += libjulia.has_frames() is None
+    if libjulia.has_frames() is None and _adopted > MAX_THREADS:
+        raise RuntimeError(
+            f"{MAX_THREADS} threads have called Julia, which can take no more. "
+            "Call it from a pool of threads, and not from a new one each time."
+        )
+    if threading.current_thread() is threading.main_thread():
+        return _entries
+    return {name: functools.partial(_from_worker, entry) for name, entry in _entries.items()}
+
+
+def _from_worker(entry: Callable[..., Any], *args: Any) -> Any:
+    if not (_main_to_mark or _calls_unmarked):
+        return entry(*args)
+    with libjulia.uncollected():
+        return entry(*args)
+
+
+def connect(call: Any, request: Any, deleter: int, frozen_address: int, unmarked: int) -> None:
     """What Julia calls when the halves meet."""
-    global frozen, give_back
-    give_back = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter_address)
+    global frozen, give_back, _calls_unmarked
+    give_back = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)
+    _calls_unmarked = ctypes.c_bool.from_address(unmarked)
     ours, frozen = frozen, type(frozen).from_address(frozen_address)
     frozen[:] = ours[:]
     _entries.update(call=call, request=request)

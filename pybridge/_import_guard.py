@@ -31,7 +31,7 @@ def _import(execute: Callable[[Any], None], module: Any) -> None:
             libjulia.settle_openssl(julia, needed=True)
         with guest.signals_postponed(), libjulia.loaded_as_a_guest():
             execute(module)
-        return
+        return _gate.mark_main_thread()
     cure = "Import juliacall before pybridge's first call to Julia."
     if not _gate.can_enter():
         raise ImportError(f"juliacall cannot join Julia from this process. {cure}")
@@ -51,3 +51,5 @@ def _import(execute: Callable[[Any], None], module: Any) -> None:
 
 def install() -> None:
     sys.meta_path.insert(0, _Guard())
+    if "juliacall" in sys.modules and libjulia.already_running():
+        _gate.mark_main_thread()  # now, since the first call may come from another thread

@@ -36,6 +36,7 @@ with concurrent.futures.ThreadPoolExecutor(1) as pool:
     collects = "n = Base.gc_num().pause; GC.gc(false); Base.gc_num().pause > n"
     print(pool.submit(pybridge.seval, collects).result())
 """
+LATE = "\"import pybridge; pybridge.seval('1')\""
 
 
 @pytest.mark.parametrize("host", slow_after_first(PYTHON_HOSTS))
@@ -50,7 +51,7 @@ def test_a_worker_thread_may_be_the_one_that_starts_julia(host):
         ("direct", 'using PyBridge; PyBridge.pyimport("builtins").exec(ARGS[1], Dict())', True),
         slow("pythoncall", "using PythonCall, PyBridge; pyexec(ARGS[1], pydict())", True),
         # Here the main thread cannot be marked, so a worker's call collects nothing.
-        slow("pythoncall", "using PythonCall; pyexec(ARGS[1], pydict())", False),
+        slow("pythoncall", f"using PythonCall; pyexec({LATE} * ARGS[1], pydict())", False),
         slow("pycall", 'using PyCall, PyBridge; pybuiltin("exec")(ARGS[1], PyDict())', False),
     ],
 )
@@ -60,14 +61,19 @@ def test_worker_threads_when_julia_is_first(host, code, collects):
 
 
 @pytest.mark.slow
-def test_worker_threads_when_juliacall_was_imported_first():
-    start = """
-    from pybridge._hosts import libjulia, locate
-    libjulia.settle_openssl(locate.find_julia(), needed=True)
-    import juliacall
-    """
-    done = run_python(textwrap.dedent(start) + WORKERS, host="juliacall", timeout=300)
-    assert done.stdout == "True\n"
+def test_a_worker_cannot_load_pybridge_beneath_a_call_of_pythoncalls():
+    code = "using PythonCall; pyexec(ARGS[1], pydict())"
+    done = run_julia(UNOPTIMISED, "-e", code, WORKERS, host="pythoncall", status=1, timeout=120)
+    assert "First run `using PyBridge`" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["juliacall, pybridge", "pybridge, juliacall"])
+def test_worker_threads_when_juliacall_was_imported_first(order):
+    done = run_python(f"import {order}\n{WORKERS}", host="juliacall", status=None, timeout=300)
+    if "OPENSSL_" in done.stderr and order.startswith("juliacall"):
+        pytest.skip("juliacall cannot start before pybridge with this Python's OpenSSL")
+    assert (done.returncode, done.stdout) == (0, "True\n")
 
 
 def test_daemon_threads_in_julia_do_not_spoil_the_exit():

@@ -44,10 +44,7 @@ PyCall.PyObject(x::TensorHandle{UInt8, 1}) = to_pycall(x)
 PyCall.PyObject(x::RegularView{T}) where {T <: PyCall.PYARR_TYPES} = to_pycall(x)
 
 function __init__()
-    push!(
-        PyBridge.PYTHON.unmarked,
-        :PyCall,
-    ) # its calls are compiled in, and cannot be wrapped
+    PyBridge.PYTHON.unmarked = true # its calls are compiled in, and cannot be wrapped
     path = something(PyCall.libpython, "") # no path when Python is the executable
     return PyBridge.offer_python(Libdl.dlopen(path))
 end

@@ -14,7 +14,6 @@ precompile(climb, (String,))
 precompile(reclaim, ())
 precompile(maybe_reclaim, ())
 precompile(hear_signals, ())
-precompile(mark_main_thread, ())
 precompile(run_for_python, (TaskState, Any, Vector{Any}, Tuple{}))
 precompile(println, (PythonStream, String))
 

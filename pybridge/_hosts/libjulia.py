@@ -120,6 +120,27 @@ def inside() -> Iterator[None]:
         _call(_internal(), "jl_gc_unsafe_leave", None, state)
 
 
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Off Julia's main thread, collect nothing: that would wait for it, and it for the GIL."""
+    julia = _internal()
+    with inside():
+        collecting = _call(julia, "ijl_threadid", ctypes.c_int16) and julia.ijl_gc_enable(0)
+    try:
+        yield
+    finally:
+        if collecting:
+            with inside():
+                julia.ijl_gc_enable(1)
+
+
+def has_bridge() -> bool:
+    code = b'Int(any(id -> id.name == "PyBridge", keys(Base.loaded_modules)))'
+    with uncollected(), inside():
+        answer = _call(_internal(), "ijl_eval_string", c_void_p, code)
+        return bool(_internal().ijl_unbox_int64(c_void_p(answer)))
+
+
 def before_shutdown(f: Callable[..., None], *args: Any) -> None:
     """Another package's Julia shuts down in a hook that was registered earlier, and runs later."""
     (_at_shutdown.append if _started_by else atexit.register)(functools.partial(f, *args))
@@ -150,18 +171,12 @@ def bootstrap(library: ctypes.PyDLL, script: Path) -> None:
             raise SetupError(reason.decode(errors="replace"))
         return result
 
-    with inside():
-        # From another thread, a collection could wait for a main thread that waits for the GIL.
-        collecting = _call(library, "jl_threadid", ctypes.c_int16) and library.jl_gc_enable(0)
-        try:
-            # Nothing here needs a GC root: functions are constants, and each argument is made last.
-            evalfile = _call(library, "jl_eval_string", c_void_p, b"Base.evalfile")
-            path = _call(library, "jl_cstr_to_string", c_void_p, os.fsencode(script))
-            serve, python = julia_call(evalfile, path), c_void_p(ctypes.pythonapi._handle)
-            julia_call(serve, _call(library, "jl_box_voidpointer", c_void_p, python))
-        finally:
-            if collecting:
-                library.jl_gc_enable(1)
+    with uncollected(), inside():
+        # Nothing here needs a GC root: functions are constants, and each argument is made last.
+        evalfile = _call(library, "jl_eval_string", c_void_p, b"Base.evalfile")
+        path = _call(library, "jl_cstr_to_string", c_void_p, os.fsencode(script))
+        serve, python = julia_call(evalfile, path), c_void_p(ctypes.pythonapi._handle)
+        julia_call(serve, _call(library, "jl_box_voidpointer", c_void_p, python))
 
 
 def settle_openssl(julia: Julia, *, needed: bool) -> str | None:

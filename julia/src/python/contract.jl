@@ -4,7 +4,7 @@
 "This module's functions that Python asks for. None is scoped, so that top-level definitions last."
 const JULIA_SERVES = Symbol.(split(
     """
-    evaluate_code evaluate_file describe nogil_for_python mark_main_thread shared_device
+    evaluate_code evaluate_file describe nogil_for_python shared_device
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
     """,
@@ -108,6 +108,7 @@ function introduce_halves()
         entry_points()...,
         Int(ReturnQueue.deleter()),
         CPython.field_address(FROZEN, :start),
+        CPython.field_address(PYTHON, :unmarked),
     )
     HALF.resolve = new_reference(contract.resolve)
     return nothing

@@ -149,7 +149,7 @@ end
     patience = inside && !unlocked ? PATIENCE : 0
     visit = Visit(current_task(), below, depth, state.subject, patience)
     adopted = below === nothing && lane.adopted
-    collecting = adopted && begin_adopted_visit()
+    adopted && Runtime.enter_threaded_region()
     lane.top, state.inside = visit, true
     thread = unlocked ? CPython.PyEval_SaveThread() : C_NULL
     try
@@ -163,15 +163,8 @@ end
         unlocked && CPython.PyEval_RestoreThread(thread)
         lane.top, state.inside = below, inside
         adopted && Runtime.exit_threaded_region()
-        collecting && GC.enable(true)
         inside || Base.sigatomic_end()
     end
-end
-
-"Returns whether it turned collection off, which would otherwise wait for a thread that wants the GIL."
-function begin_adopted_visit()
-    Runtime.enter_threaded_region()
-    return !isempty(PYTHON.unmarked) && GC.enable(false)
 end
 
 # The frame at which a stack shown in Python is cut.

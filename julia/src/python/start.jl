@@ -4,8 +4,7 @@ Base.@kwdef mutable struct Interpreter
     offered::Bool = false # whether someone else has started it
     running::Bool = false
     finished::Bool = false
-    # Each way in which a thread may be in Python with no `Runtime.@outside`.
-    const unmarked::Set{Symbol} = Set{Symbol}()
+    unmarked::Bool = false # whether a thread may be in Python with no `Runtime.@outside`
 end
 
 const PYTHON = Interpreter()
@@ -48,30 +47,21 @@ function attach()
     PYTHON.running = true
     python_is_first = guarded() do
         faults = Runtime.fault_address(0), Runtime.fault_address(1)
-        consume(
-            as_result,
-            call(:share_process, faults, Base.JLOptions().handle_signals == 1),
-        )
+        has_handlers = Base.JLOptions().handle_signals == 1
+        consume(as_result, call(:share_process, faults, has_handlers))
     end
-    if python_is_first
-        push!(PYTHON.unmarked, :main)
-        print_through_python()
-    end
+    python_is_first && print_through_python()
     Runtime.after_collections(hear_signals)
     atexit(status -> part_from_python(status, started, python_is_first))
     return nothing
 end
-
-"Python's word that it has marked the main thread as outside, for whenever it runs Python."
-mark_main_thread() = (delete!(PYTHON.unmarked, :main); nothing)
 
 function part_from_python(status::Cint, started::Bool, python_is_first::Bool)
     if can_enter()
         has_gil() || CPython.PyGILState_Ensure()
         deliver_quietly()
         started && CPython.Py_FinalizeEx()
-        python_is_first &&
-            call(:exit_python, status) # which returns if the exit is Python's own
+        python_is_first && call(:exit_python, status) # returns if the exit is Python's own
     end
     PYTHON.running, PYTHON.finished = false, true
     return deliver_quietly()
