@@ -63,6 +63,7 @@ def _start(scale: float) -> Rows:
 PARTS = {
     "exchange": (_script("exchange.jl"), ("PythonCall", "DLPack")),
     "calls": (_script("calls.py", _juliacall), ("PythonCall",)),
+    "threads": (_script("threads.py"), ()),
     "handles": (_script("handles.jl"), ()),
     "step": (_script("step.py", children.steady_heap), ()),
     "start": (_start, ("PythonCall",)),

@@ -1,7 +1,7 @@
 # As `timing.py`. Each script's argument is the share of its full size to run.
 
 const SCALE = parse(Float64, ARGS[1])
-const ROUNDS = 15
+const ROUNDS = 41
 
 scaled(count) = max(1, round(Int, SCALE * count))
 median(values) = sort(values)[cld(length(values), 2)]

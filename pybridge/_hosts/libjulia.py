@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -151,10 +152,15 @@ def _shut_down() -> None:
     if _started_by == os.getpid():  # a forked child has none of Julia's threads
         for hook in _at_shutdown:
             hook()
-        # Julia's teardown stops its threads for good, so it waits until none can hold the GIL.
-        ctypes.pythonapi.Py_AtExit(_internal().ijl_atexit_hook)
+        julia = _internal()
+        steps = [functools.partial(julia.ijl_atexit_hook, 0)]
+        # Julia 1.12 ends by stopping every thread, and a Python daemon could stop with the GIL.
+        if resume := getattr(julia, "ijl_safepoint_resume_thread", None):
+            for thread in range(c_int.in_dll(julia, "jl_n_threads").value):
+                if _call(julia, "ijl_threadpoolid", ctypes.c_int8, thread) < 0:
+                    steps.append(functools.partial(resume, thread))
         with inside():
-            _call(_internal(), "ijl_eval_string", c_void_p, b"Base._atexit(Cint(0))")
+            list(map(operator.call, steps))  # a loop in Python could lose the GIL between them
 
 
 def bootstrap(library: ctypes.PyDLL, script: Path) -> None:

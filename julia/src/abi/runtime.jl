@@ -10,6 +10,12 @@ A `ccall` during which a collection does not wait for this thread. Whatever may 
 so: the thread that holds the GIL may be the one that collects.
 """
 macro outside(call)
+    if VERSION >= v"1.12"
+        # which compiles the marks in line
+        _, address, result, types, args... = call.args
+        typed = map((x, T) -> :($x::$T), args, types.args)
+        return esc(:(@ccall gc_safe = true $(Expr(:$, address))($(typed...))::$result))
+    end
     _, address, result, _, args... = map(esc, call.args)
     roots, values = ([gensym() for _ in args] for _ in 1:2)
     T = map(esc, call.args[4].args)

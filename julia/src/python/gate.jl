@@ -103,13 +103,12 @@ Unless it is `quiet`, it first finishes the queued releases and checks the press
     lane = lane_of(state)
     check_stack(state)
     lane.top === nothing || wait_turn(lane, subject)
-    quiet |= state.inside
-    outer = state.subject
+    tidies = !(quiet | state.inside)
     return guarded(state) do
-        quiet || (drain!(); pulse(AT_CALL))
+        tidies && (drain!(); pulse(AT_CALL))
         subject === nothing && DEVICE_HOLDS[] == 0 && return f()
         fenced = fence(python_waits)
-        state.subject = subject
+        outer, state.subject = state.subject, subject
         try
             f()
         finally

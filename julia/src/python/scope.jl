@@ -27,15 +27,18 @@ leaving(scope::Scope, value) = (scope.result = value; value)
 "Release what `scope` holds, but for its result, which passes `into` another."
 function close_scope(scope::Scope; into::Scope = nearest_open(scope.parent::Scope))
     scope.open = false
-    result = scope.result
-    scope.result = nothing
-    isempty(scope.leases) && return nothing
-    leave() = foreach(reachable_leases(result)) do lease
+    isempty(scope.leases) && return scope.result = nothing
+    can_enter() && return guarded(() -> (pass_result(scope, into); end_leases!(scope)))
+    pass_result(scope, into)
+    return foreach(end_lease!, collect(Lease, scope.leases))
+end
+
+function pass_result(scope::Scope, into::Scope)
+    result, scope.result = scope.result, nothing
+    result === nothing && return nothing
+    return foreach(reachable_leases(result)) do lease
         lease.scope === scope && move!(lease, into)
     end
-    can_enter() && return guarded(() -> (result === nothing || leave(); end_leases!(scope)))
-    leave()
-    return foreach(end_lease!, collect(Lease, scope.leases))
 end
 
 function end_leases!(scope::Scope)
