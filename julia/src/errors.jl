@@ -30,7 +30,7 @@ struct SetupError <: BridgeError
     msg::String
 end
 
-"Python was needed on a thread that does not own it."
+"A task needed Python on a thread that cannot enter it."
 struct ThreadError <: BridgeError
     msg::String
 end

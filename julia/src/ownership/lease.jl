@@ -40,12 +40,7 @@ const LEASES = Chain{Lease, :before, :after}()
 
 const Scope = LeaseSet{Lease}
 
-Scope(parent::Union{Nothing, Scope}) = Scope(
-    fieldtype(Scope, :leases)(),
-    parent,
-    true,
-    nothing,
-)
+Scope(parent) = Scope(fieldtype(Scope, :leases)(), parent, true, nothing)
 
 "Holds the leases that last until `release!` or collection."
 const UNSCOPED = Scope(nothing)

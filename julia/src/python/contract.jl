@@ -128,13 +128,8 @@ function import_contract()
     if package === nothing || !hasproperty(package, :seval)
         is_clone = isfile(joinpath(dirname(folder), "pyproject.toml"))
         source = is_clone ? dirname(folder) : "/path/to/a/pybridge/clone"
-        command = Base.shell_escape(
-            pyimport("sys").executable,
-            "-m",
-            "pip",
-            "install",
-            source,
-        )
+        executable = pyimport("sys").executable
+        command = Base.shell_escape(executable, "-m", "pip", "install", source)
         throw(SetupError(
             "this needs the Python half of pybridge. Install it with `$command`. Its " *
                 "distribution is pybridge-jl; the package called pybridge on PyPI is unrelated.",

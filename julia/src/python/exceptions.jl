@@ -30,12 +30,8 @@ function PythonError(exception::PyPtr)
     type, message, traceback = description == NULL ?
         ("Exception", "(Python could not describe it)", "") :
         consume(as_result, description)
-    return PythonError(
-        type,
-        message,
-        traceback,
-        Object(incref(exception), outermost_scope()),
-    )
+    object = Object(incref(exception), outermost_scope())
+    return PythonError(type, message, traceback, object)
 end
 
 "Throw the error that Python has set."

@@ -54,12 +54,9 @@ end
 
 const MAX_TUPLE = 1_000_000
 
-"The containers met so far in one conversion, of which it holds references."
+"The containers met so far in one conversion, each with its value and its spelt-out length."
 Base.@kwdef mutable struct Nesting
-    const seen::Dict{
-        PyPtr,
-        Tuple{Any, Int},
-    } = Dict() # with the elements of a tuple, spelt out
+    const seen::Dict{PyPtr, Tuple{Any, Int}} = Dict() # it holds references to them
     depth::Int = 0
 end
 
@@ -125,8 +122,8 @@ function as_container(ptr::PyPtr, nesting::Nesting)
     isinstance(ptr, py.dict) && return as_dict(Dict{Any, Any}, convert, convert, ptr), 0
     items, size = as_tuple(as_argument, ptr, nesting)
     CPython.hasattr(ptr, "_fields") || return items, size
-    return NamedTuple{map(Symbol, consume(as_result, attribute(ptr, :_fields)))}(items),
-        size
+    names = consume(as_result, attribute(ptr, :_fields))
+    return NamedTuple{map(Symbol, names)}(items), size
 end
 
 function as_dict(::Type{D}, key, value, ptr::PyPtr) where {D}
@@ -139,10 +136,7 @@ end
 
 "Item `i` of a Python list, as `as_argument` gives it."
 list_item(list::Object, i::Int) = guarded(() -> as_argument(list_pointer(list, i)))
-list_pointer(list::Object, i::Int) = checked(CPython.PyList_GetItem(
-    lease_of(list).object,
-    i - 1,
-))
+list_pointer(list, i::Int) = checked(CPython.PyList_GetItem(lease_of(list).object, i - 1))
 
 function isproducer(ptr::PyPtr)
     return CPython.hasattr(ptr, "__dlpack__") && !isinstance(ptr, CPython.type_of(py.int))

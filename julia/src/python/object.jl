@@ -29,9 +29,8 @@ lease_of(object::Object) = getfield(object, :lease)
 "End Julia's use of `lease`, from any thread."
 function end_lease!(lease::Lease)
     lease.live && lease.made !== nothing && (lease.released = current_site())
-    return can_enter() ?
-        guarded(() -> settle!(lease)) :
-        disable_sigint(() -> lease(nothing))
+    can_enter() && return guarded(() -> settle!(lease))
+    return disable_sigint(() -> lease(nothing))
 end
 
 release!(object::Object) = end_lease!(lease_of(object))

@@ -96,11 +96,8 @@ function find_python()
     Sys.which(command) === nothing &&
         throw(SetupError("found no Python at `$command`. $cure"))
     answer, complaint = IOBuffer(), IOBuffer()
-    probe = pipeline(
-        `$command $(python_file("probe"))`;
-        stdout = answer,
-        stderr = complaint,
-    )
+    script = python_file("probe")
+    probe = pipeline(`$command $script`; stdout = answer, stderr = complaint)
     if !success(probe) || position(answer) == 0
         reason = strip(String(take!(complaint)))
         throw(SetupError("`$command` is not a Python that can be used. $reason\n$cure"))

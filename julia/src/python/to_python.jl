@@ -19,13 +19,9 @@ struct Outbound
     seen::Union{Nothing, Dict{UInt, Tuple{Any, PyPtr}}} # containers, by address
 end
 
-Outbound(copying::Bool = false; opaque = nothing) = Outbound(
-    copying,
-    false,
-    opaque,
-    0,
-    nothing,
-)
+function Outbound(copying::Bool = false; opaque = nothing)
+    return Outbound(copying, false, opaque, 0, nothing)
+end
 
 "Part of an Objective's batch. That is only read, so one with no memory to share may be copied."
 struct InBatch
@@ -71,12 +67,9 @@ function new_container(@nospecialize(x), how::Outbound)
     items = Any[getfield(x, i) for i in 1:nfields(x)]
     x isa Tuple && return new_tuple(items, how)
     return consume(call(:named_tuple_class, map(String, keys(x))...)) do class
-        class == py.None ?
-            new_opaque(x, how) :
-            consume(
-                args -> checked(CPython.PyObject_Call(class, args, NULL)),
-                new_tuple(items, how),
-            )
+        class == py.None && return new_opaque(x, how)
+        construct(args) = checked(CPython.PyObject_Call(class, args, NULL))
+        consume(construct, new_tuple(items, how))
     end
 end
 

@@ -89,10 +89,7 @@ function new_objective(engine::Object)
         for (name, _, size, strides) in parts
     ]
     leases = map(only ∘ reachable_leases, (parameters, gradient))
-    foreach(
-        lease -> lease.movable = false,
-        leases,
-    ) # their storages are slices of the engine's
+    foreach(lease -> lease.movable = false, leases) # the engine's storage stays
     ask(:share_guard, engine, first(leases), guard_flags(first(leases)))
     return keep(Objective(
         engine,

@@ -56,9 +56,10 @@ function step_group!(update::Ref, step::Step, count::Int)
     scope = current_scope()
     for _ in 1:count
         i = step.position += 1
-        pair = guarded(
-            () -> (end_leases!(scope); borrow_briefly(step.parameters, i, scope)),
-        )
+        pair = guarded() do
+            end_leases!(scope)
+            borrow_briefly(step.parameters, i, scope)
+        end
         if pair === nothing
             x, dx = ask(
                 :fetch_staged,

@@ -76,10 +76,7 @@ end
 function move_to!(obj::Objective, x::AbstractArray)
     open_engine(obj)
     check_flat(obj, x, "the point")
-    cross(
-        Returns(nothing);
-        subject = first(obj.leases),
-    ) # so that the next call need not wait
+    cross(Returns(nothing); subject = first(obj.leases)) # the turn, before the write
     x === obj.parameters && return nothing
     announce_write(first(obj.leases))
     copyto!(obj.parameters, x)
@@ -124,10 +121,8 @@ sync!(obj::Objective) = (ask_engine(obj, :sync); obj)
 function last_metrics(obj::Objective)
     scope = open_scope()
     try
-        return leaving(
-            scope,
-            owned(ask_engine(obj, :metrics; receive = as_argument), IdDict()),
-        )
+        metrics = ask_engine(obj, :metrics; receive = as_argument)
+        return leaving(scope, owned(metrics, IdDict()))
     finally
         close_scope(scope)
     end
@@ -139,9 +134,6 @@ owned(items::Union{Tuple, NamedTuple}, seen) = map(x -> owned(x, seen), items)
 owned(items::Vector{Any}, seen) = get!(() -> map(x -> owned(x, seen), items), seen, items)
 
 function owned(dict::Dict, seen)
-    return get!(
-        () -> Dict{Any, Any}(key => owned(x, seen) for (key, x) in dict),
-        seen,
-        dict,
-    )
+    copied() = Dict{Any, Any}(key => owned(x, seen) for (key, x) in dict)
+    return get!(copied, seen, dict)
 end
