@@ -24,14 +24,17 @@ def describe(error: BaseException) -> tuple[str, str, str]:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    stack = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
+    # The innermost frames only, since a recursion describes its error again at each level.
+    lines = traceback.format_exception(error, limit=-200) if error.__traceback__ else []
+    stack = "".join(lines).rstrip()
     clear_frames(error)
     return type(error).__name__, _encodable(message), _encodable(stack)
 
 
 def passed_through_julia(error: BaseException, stack: str) -> BaseException:
-    if stack:
-        error.add_note(f"It passed through Julia:\n{stack}")
+    note = f"It passed through Julia:\n{stack}"
+    if stack and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
     return error
 
 

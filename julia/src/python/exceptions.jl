@@ -89,12 +89,13 @@ end
 for_python(err::ForPython, _) = err
 
 function for_python(@nospecialize(err), backtrace)
+    convert() = Base.invokelatest(python_exception, innermost(err), backtrace)
     try
-        return ForPython(guarded(
-            () -> Base.invokelatest(python_exception, innermost(err), backtrace),
-        ))
-    catch
-        return ForPython(NULL)
+        return ForPython(guarded(convert))
+    catch failure
+        # such as Python's RecursionError, which is then the news
+        is_pythons = failure isa PythonError && can_enter()
+        return ForPython(is_pythons ? new_reference(failure.exception) : NULL)
     end
 end
 

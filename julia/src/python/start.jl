@@ -60,6 +60,9 @@ function part_from_python(status::Cint, started::Bool, python_is_first::Bool)
     if can_enter()
         has_gil() || CPython.PyGILState_Ensure()
         deliver_quietly()
+        # Base's hook waits for a task, which may need the main thread while that is in Python.
+        waits(::H) where {H} = parentmodule(H) === Base && Task in fieldtypes(H)
+        this_lane().adopted && filter!(!waits, Base.atexit_hooks)
         started && CPython.Py_FinalizeEx()
         python_is_first && call(:exit_python, status) # returns if the exit is Python's own
     end
