@@ -55,7 +55,7 @@ def test_starting_julia_changes_nothing_that_it_need_not(host):
             signal.pthread_sigmask(signal.SIG_BLOCK, []),
             [os.get_blocking(descriptor) for descriptor in range(3)],
             locale.setlocale(locale.LC_ALL),
-            subprocess.check_output("env | grep -v -e JULIA -e ^PYTHON=", shell=True),  # PythonCall's
+            subprocess.check_output("env | grep -v -e JULIA -e ^PYTHON=", shell=True),
         )
     os.environ["LC_ALL"] = "C.UTF-8"
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):

@@ -31,6 +31,9 @@ def work(n):
     return total(torch.full((10,), float(n)))
 with concurrent.futures.ThreadPoolExecutor(3) as pool:
     assert list(pool.map(work, range(12))) == [10 * (n + 1) for n in range(12)]
+for _ in range(4):  # each new thread meets the garbage that the last one left
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(pybridge.seval, "length(Base.inferencebarrier(ones(2^24)))").result()
 assert work(0) == 10 and pybridge.stats()["borrowed"] == 0
 with concurrent.futures.ThreadPoolExecutor(1) as pool:
     collects = "n = Base.gc_num().pause; GC.gc(false); Base.gc_num().pause > n"

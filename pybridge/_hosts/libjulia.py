@@ -7,7 +7,9 @@ import functools
 import operator
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from pybridge._hosts.locate import Julia
 _PyDLL = ctypes.PyDLL
 _at_shutdown: list[Callable[[], None]] = []
 _started_by: int | None = None  # the process
+_deputy, _adopting = ThreadPoolExecutor(1), threading.Lock()
 
 
 def _call(library: ctypes.PyDLL, name: str, result: Any, *args: Any) -> Any:
@@ -121,18 +124,26 @@ def inside() -> Iterator[None]:
         _call(_internal(), "jl_gc_unsafe_leave", None, state)
 
 
+def _allow_collections(allowed: bool) -> bool:
+    """Any one thread's ban stops them all. Returns whether this one had made none."""
+    with inside():
+        is_main = _call(_internal(), "ijl_threadid", ctypes.c_int16) == 0
+        return not is_main and bool(_internal().ijl_gc_enable(allowed))
+
+
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
     """Off Julia's main thread, collect nothing: that would wait for it, and it for the GIL."""
-    julia = _internal()
-    with inside():
-        collecting = _call(julia, "ijl_threadid", ctypes.c_int16) and julia.ijl_gc_enable(0)
+    if has_frames() is None:  # its adoption allocates, so another thread makes the ban meanwhile
+        with _adopting:
+            _deputy.submit(_allow_collections, False).result()
+            _allow_collections(True)
+            _deputy.submit(_allow_collections, True).result()
+    was_allowed = _allow_collections(False)
     try:
         yield
     finally:
-        if collecting:
-            with inside():
-                julia.ijl_gc_enable(1)
+        _allow_collections(was_allowed)
 
 
 def has_bridge() -> bool:

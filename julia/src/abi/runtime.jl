@@ -45,7 +45,8 @@ address_of(@nospecialize(x)) = UInt(ccall(:jl_value_ptr, Ptr{Cvoid}, (Any,), x))
 const Word = Ref{UInt}
 const STACK_IR = "%here = alloca i8\n%address = ptrtoint i8* %here to i64\nret i64 %address"
 
-stack_pointer() = Base.llvmcall(STACK_IR, UInt, Tuple{})
+@noinline stack_pointer() = Base.llvmcall(STACK_IR, UInt, Tuple{})
+precompile(stack_pointer, ()) # since `--compile=min` cannot interpret it
 
 "The address below which this task has too little stack left for Python and for an error's report."
 function stack_floor()
