@@ -6,7 +6,9 @@ A seed fixes each thread's choices, but not how the threads interleave.
 import collections
 import contextlib
 import ctypes
+import faulthandler
 import gc
+import itertools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ import torch
 import pybridge
 
 THREADS, STEPS = 4, 150
+PATIENCE = 300  # seconds for a round
 julia = pybridge.include(Path(__file__).with_suffix(".jl"))
 
 
@@ -211,10 +214,16 @@ def run(seed, rounds, seconds=0):
     pybridge.seval("Returns(nothing)")(objectives)
     gc.freeze()
     counts, sizes, deadline = collections.Counter(), [], time.monotonic() + seconds
-    while len(sizes) < rounds or time.monotonic() < deadline:
+
+    def goes_on():
+        return len(sizes) < rounds or time.monotonic() < deadline
+
+    while goes_on():
         with ThreadPoolExecutor(THREADS - 1) as pool:
-            for _ in range(min(rounds, 10)):
+            for _ in itertools.takewhile(lambda _: goes_on(), range(10)):
+                faulthandler.dump_traceback_later(PATIENCE, exit=True)  # so that a hang shows
                 counts += one_round(pool, f"{seed}.{len(sizes)}", objectives)
                 sizes.append(fixtures.resident_bytes() >> 20)
+    faulthandler.cancel_dump_traceback_later()
     print(f"seed {seed}, {len(sizes)} rounds: {dict(counts)}")
     print("resident MiB:", *sizes[:: -(-len(sizes) // 10)], flush=True)

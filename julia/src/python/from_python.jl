@@ -54,9 +54,14 @@ end
 
 const MAX_TUPLE = 1_000_000
 
+const NONE_SEEN = Dict{
+    PyPtr,
+    Tuple{Any, Int},
+}() # shared, so that a flat tuple needs no table
+
 "The containers met so far in one conversion, each with its value and its spelt-out length."
 Base.@kwdef mutable struct Nesting
-    const seen::Dict{PyPtr, Tuple{Any, Int}} = Dict() # it holds references to them
+    seen::Dict{PyPtr, Tuple{Any, Int}} = NONE_SEEN # it holds references to them
     depth::Int = 0
 end
 
@@ -74,7 +79,8 @@ function once(convert, ptr::PyPtr, nesting::Nesting)
     haskey(nesting.seen, ptr) && return first(nesting.seen[ptr])
     nesting.depth = deeper(nesting.depth)
     value, size = convert(nesting)
-    nesting.depth -= 1
+    (nesting.depth -= 1) == 0 && return value
+    isempty(nesting.seen) && (nesting.seen = empty(NONE_SEEN))
     nesting.seen[incref(ptr)] = (value, size)
     return value
 end

@@ -10,13 +10,13 @@ function deeper(depth::Int)
     ))
 end
 
-"How a value is being converted."
-struct Outbound
-    copying::Bool # whether an array with no memory to share is copied, rather than refused
-    graphs::Bool # whether a tensor that Python passed in goes back with its autograd graph
-    opaque::Union{Nothing, Vector{Any}} # collects the values that cross unconverted
-    depth::Int
-    seen::Union{Nothing, Dict{UInt, Tuple{Any, PyPtr}}} # containers, by address
+"How a value is being converted. An immutable one would be boxed again for each item."
+mutable struct Outbound
+    const copying::Bool # whether an array with no memory to share is copied, and not refused
+    const graphs::Bool # whether a tensor from Python goes back with its autograd graph
+    const opaque::Union{Nothing, Vector{Any}} # collects the values that cross unconverted
+    const depth::Int
+    const seen::Union{Nothing, Dict{UInt, Tuple{Any, PyPtr}}} # containers, by address
 end
 
 function Outbound(copying::Bool = false; opaque = nothing)
@@ -50,8 +50,8 @@ function to_python(@nospecialize(x), how::Outbound)
     reference = new_reference(x)::PyPtr
     reference == NULL || return reference
     x isa AbstractArray && is_tensor_eltype(eltype(x)) && return array_to_python(x, how)
-    x isa Union{Tuple, NamedTuple, Vector, AbstractDict} && !(x isa IdDict) ||
-        return new_opaque(x, how)
+    crosses_by_item(x) || return new_opaque(x, how)
+    how.seen === nothing && is_flat(x) && return new_container(x, how)
     # A container that is met again crosses once. Its first parent holds the reference.
     seen = @something how.seen Dict{UInt, Tuple{Any, PyPtr}}()
     key = Runtime.address_of(x)
@@ -59,6 +59,19 @@ function to_python(@nospecialize(x), how::Outbound)
     inner = Outbound(how.copying, how.graphs, how.opaque, deeper(how.depth), seen)
     seen[key] = (x, new_container(x, inner))
     return last(seen[key])
+end
+
+function crosses_by_item(@nospecialize(x))
+    return x isa Union{Tuple, NamedTuple, Vector, AbstractDict} && !(x isa IdDict)
+end
+
+function is_flat(@nospecialize(x))
+    x isa Union{Vector, AbstractDict} && return isempty(x)
+    for i in 1:nfields(x)
+        part = getfield(x, i)
+        crosses_by_item(part) && !(part isa Vector{<:Number}) && return false
+    end
+    return true
 end
 
 function new_container(@nospecialize(x), how::Outbound)

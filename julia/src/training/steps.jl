@@ -134,6 +134,6 @@ owned(items::Union{Tuple, NamedTuple}, seen) = map(x -> owned(x, seen), items)
 owned(items::Vector{Any}, seen) = get!(() -> map(x -> owned(x, seen), items), seen, items)
 
 function owned(dict::Dict, seen)
-    copied() = Dict{Any, Any}(key => owned(x, seen) for (key, x) in dict)
-    return get!(copied, seen, dict)
+    fresh() = Dict{Any, Any}(key => owned(x, seen) for (key, x) in dict)
+    return get!(fresh, seen, dict)
 end
