@@ -90,6 +90,28 @@ def test_daemon_threads_in_julia_do_not_spoil_the_exit():
     assert run_warm(code, timeout=120).stderr == ""
 
 
+@pytest.mark.slow
+def test_a_timer_fires_while_another_thread_takes_the_event_loops_lock():
+    code = """
+    import threading, pybridge
+    sleeps, done = pybridge.seval("() -> foreach(_ -> sleep(0), 1:5)"), threading.Event()
+    locks = pybridge.nogil(pybridge.seval('''() -> begin
+        Libc.systemsleep(0.0002)
+        Base.iolock_begin()
+        Libc.systemsleep(0.001)
+        Base.iolock_end()
+    end'''))
+    worker = threading.Thread(target=lambda: [locks() for _ in iter(done.is_set, True)])
+    worker.start()
+    sleeper = threading.Thread(target=lambda: [sleeps() for _ in range(1000)])
+    sleeper.start()
+    sleeper.join()
+    done.set()
+    print("woke")
+    """
+    assert run_warm(code, timeout=120).stdout == "woke\n"
+
+
 def test_too_many_threads_are_refused(monkeypatch):
     function = seval("abs")
     monkeypatch.setattr(pybridge._gate, "MAX_THREADS", 0)

@@ -65,6 +65,15 @@ end
 enter_threaded_region() = ccall(:jl_enter_threaded_region, Cvoid, ())
 exit_threaded_region() = ccall(:jl_exit_threaded_region, Cvoid, ())
 
+"""
+A thread that finds the event loop locked goes to sleep, and counts on the lock's owner to serve its timers
+later. So one that may have been that owner calls this before it leaves for Python.
+"""
+function hand_over_events()
+    is_awaited = ccall(:uv_loop_alive, Cint, (Ptr{Cvoid},), Base.eventloop()) != 0
+    return is_awaited ? ccall(:jl_wakeup_thread, Cvoid, (Int16,), -1) : nothing
+end
+
 thread_word(i::Int) = unsafe_load(Ptr{Cint}(Core.getptls()) + 4i, :monotonic)
 
 const HOLD_COUNT = Ref(0) # the word of a thread's state that `disable_sigint` counts in

@@ -24,6 +24,12 @@ end
 
 const LANES = (lock = Threads.SpinLock(), by_thread = Dict{Int, Lane}())
 
+const VISITED_LANES = Threads.Atomic{Int}(0)
+
+function before_leaving(lane::Lane)
+    return VISITED_LANES[] > (lane.top !== nothing) ? Runtime.hand_over_events() : nothing
+end
+
 function this_lane()
     new_lane() = Lane(nothing, Threads.threadpool() === :foreign)
     return @lock LANES.lock get!(new_lane, LANES.by_thread, Threads.threadid())
@@ -83,6 +89,7 @@ end
     held || PYTHON.running && lane.top !== nothing || throw_not_owner()
     inside = state.inside
     inside || Base.sigatomic_begin()
+    held && inside || before_leaving(lane)
     gil = held ? Cint(0) : CPython.PyGILState_Ensure()
     state.inside = true
     try
@@ -149,6 +156,7 @@ end
     visit = Visit(current_task(), below, depth, state.subject, patience)
     adopted = below === nothing && lane.adopted
     adopted && Runtime.enter_threaded_region()
+    below === nothing && Threads.atomic_add!(VISITED_LANES, 1)
     lane.top, state.inside = visit, true
     thread = unlocked ? CPython.PyEval_SaveThread() : C_NULL
     try
@@ -159,7 +167,9 @@ end
         while lane.top !== visit
             yield()
         end
+        before_leaving(lane)
         unlocked && CPython.PyEval_RestoreThread(thread)
+        below === nothing && Threads.atomic_sub!(VISITED_LANES, 1)
         lane.top, state.inside = below, inside
         adopted && Runtime.exit_threaded_region()
         inside || Base.sigatomic_end()
