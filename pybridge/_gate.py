@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from pybridge._hosts import forks, libjulia
+from pybridge._hosts import forks, juliacall_host, libjulia
 from pybridge._hosts.start import start_julia
 
 MAX_THREADS = 30_000  # Julia numbers its threads in 16 bits, and never uses a number again
@@ -42,6 +42,8 @@ class _Thread(threading.local):
             raise AttributeError(name)
         if _refusal is not None:
             raise RuntimeError(_refusal)
+        if threading.current_thread() is not threading.main_thread():
+            juliacall_host.refuse_threads_without_handlers()
         with _starting:
             if not _entries:
                 _start()

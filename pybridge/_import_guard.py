@@ -25,6 +25,7 @@ class _Guard:
 
 
 def _import(execute: Callable[[Any], None], module: Any) -> None:
+    os.environ.setdefault("PYTHON_JULIACALL_HANDLE_SIGNALS", "yes")
     julia = juliacall_host.ready_julia()
     if libjulia.already_running() is None:
         if julia is not None:

@@ -71,12 +71,21 @@ def test_a_worker_cannot_load_pybridge_beneath_a_call_of_pythoncalls():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["juliacall, pybridge", "pybridge, juliacall"])
-def test_worker_threads_when_juliacall_was_imported_first(order):
-    done = run_python(f"import {order}\n{WORKERS}", host="juliacall", status=None, timeout=300)
+@pytest.mark.parametrize(
+    ("order", "handlers", "works"),
+    [
+        ("juliacall, pybridge", "yes", True),
+        ("pybridge, juliacall", None, True),
+        ("juliacall, pybridge", None, False),
+    ],
+)
+def test_worker_threads_when_juliacall_started_julia(order, handlers, works):
+    code, env = f"import {order}\n{WORKERS}", {"PYTHON_JULIACALL_HANDLE_SIGNALS": handlers}
+    done = run_python(code, host="juliacall", env=env, status=None, timeout=300)
     if "OPENSSL_" in done.stderr and order.startswith("juliacall"):
         pytest.skip("juliacall cannot start before pybridge with this Python's OpenSSL")
-    assert (done.returncode, done.stdout) == (0, "True\n")
+    assert (done.returncode, done.stdout) == ((0, "True\n") if works else (1, ""))
+    assert works or "HANDLE_SIGNALS=yes" in done.stderr
 
 
 def test_daemon_threads_in_julia_do_not_spoil_the_exit():

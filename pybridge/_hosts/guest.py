@@ -55,6 +55,12 @@ def signals_postponed() -> Iterator[None]:
             handlers[event[0]](*event)
 
 
+def keep_blocking(undo: contextlib.ExitStack) -> None:
+    for descriptor in (0, 1, 2) if _libc else ():
+        with contextlib.suppress(OSError):  # it is closed
+            undo.callback(os.set_blocking, descriptor, os.get_blocking(descriptor))
+
+
 def initialise(start: Callable[[], None]) -> None:
     """Run `start`, which initialises Julia, and put back all that Julia does not need."""
     if not _libc:
@@ -65,9 +71,7 @@ def initialise(start: Callable[[], None]) -> None:
         undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         undo.enter_context(_actions_kept())
         undo.callback(locale.setlocale, locale.LC_ALL, locale.setlocale(locale.LC_ALL))
-        for descriptor in (0, 1, 2):
-            with contextlib.suppress(OSError):  # it is closed
-                undo.callback(os.set_blocking, descriptor, os.get_blocking(descriptor))
+        keep_blocking(undo)
         for name in {"OPENBLAS_DEFAULT_NUM_THREADS", "OPENBLAS_MAIN_FREE"} - os.environ.keys():
             undo.callback(os.unsetenv, name)
         if sys.platform == "linux" and _CALLS:

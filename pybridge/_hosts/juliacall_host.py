@@ -23,6 +23,15 @@ def option(name: str) -> str | None:
     return given if isinstance(given, str) else None
 
 
+def refuse_threads_without_handlers() -> None:
+    config = getattr(sys.modules.get("juliacall"), "CONFIG", {})
+    if config.get("opt_handle_signals", "yes") != "yes":
+        raise RuntimeError(
+            "juliacall started Julia without its signal handlers, so only the main thread can call "
+            "it. Import pybridge before juliacall, or set PYTHON_JULIACALL_HANDLE_SIGNALS=yes."
+        )
+
+
 def ready_executable() -> str | None:
     """The Julia that juliacall would start, if its environment needs no resolving."""
     if not is_installed():
@@ -49,7 +58,6 @@ def ready_julia() -> Julia | None:
 
 def start() -> None:
     """`_import_guard.py` wraps this import, as it does a user's."""
-    os.environ.setdefault("PYTHON_JULIACALL_HANDLE_SIGNALS", "yes")
     with warnings.catch_warnings():
         # The caller has no say in this order: a model exists before it is sent to Julia.
         warnings.filterwarnings("ignore", "torch was imported before juliacall")

@@ -64,12 +64,12 @@ class _Guest(ctypes.PyDLL):
 
 @contextlib.contextmanager
 def loaded_as_a_guest() -> Iterator[None]:
-    """For juliacall, which loads the library itself."""
-    vars(ctypes)["PyDLL"] = _Guest
-    try:
+    """For juliacall, which loads the library itself, and first runs a Julia on our own streams."""
+    with contextlib.ExitStack() as undo:
+        guest.keep_blocking(undo)
+        undo.callback(setattr, ctypes, "PyDLL", _PyDLL)
+        vars(ctypes)["PyDLL"] = _Guest
         yield
-    finally:
-        vars(ctypes)["PyDLL"] = _PyDLL
 
 
 def start(julia: Julia) -> None:
