@@ -30,6 +30,8 @@ class Objective:
         distributed: Whether ranks start from rank 0's weights and average the loss and the
             gradient, or the process group that does. The default is to do so under torchrun, or
             if ``torch.distributed`` is initialised.
+        on_device: Whether Julia gets `parameters` and `gradient` as ``TorchArray``s where the
+            model is, the CPU too, so that its arithmetic on them runs as torch's kernels.
 
     Passed to Julia, it arrives as Julia's ``Objective``. As a context manager, it closes on exit.
     """
@@ -44,12 +46,13 @@ class Objective:
         dtype: "torch.dtype | None" = None,
         staged: bool | None = None,
         distributed: "bool | torch.distributed.ProcessGroup | None" = None,
+        on_device: bool = False,
     ) -> None:
         from pybridge._objective.engine import Engine  # here, since it imports torch
 
         if isinstance(loss, JuliaValue):
             loss = _gate.request("loss_for_python", loss)
-        self._adopt(Engine(model, loss, staged, distributed, dtype), None)
+        self._adopt(Engine(model, loss, staged, distributed, dtype, on_device), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
         # This object and its Julia twin both hold the engine, which holds neither. A cycle

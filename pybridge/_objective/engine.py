@@ -47,7 +47,14 @@ class Engine:
         staged: bool | None,
         distributed: Any,
         dtype: torch.dtype | None,
+        on_device: bool,
     ) -> None:
+        if on_device and staged:
+            raise ValueError(
+                "on_device keeps the vectors where the model is, and staged keeps them on the "
+                "host. Leave out one or the other."
+            )
+        self.on_device, staged = on_device, False if on_device else staged
         self._reducer = reducer = join_ranks(distributed)
         self._claimed: set[int] = set()
         self.lock = threading.RLock()  # held by the thread that computes

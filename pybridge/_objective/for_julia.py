@@ -17,14 +17,20 @@ _guarded: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictiona
 
 
 def new_engine(
-    model: Any, loss: Any, staged: Any, distributed: Any, dtype: Any, has_bfloat16: bool
+    model: Any,
+    loss: Any,
+    staged: Any,
+    distributed: Any,
+    dtype: Any,
+    on_device: bool,
+    has_bfloat16: bool,
 ) -> Engine:
     if isinstance(dtype, str):
         dtype = getattr(torch, dtype, dtype)
     elif dtype is None and not has_bfloat16 and isinstance(model, torch.nn.Module):
         dtypes = {p.dtype for p in model.parameters() if p.requires_grad}
         dtype = torch.float32 if dtypes == {torch.bfloat16} else None
-    return Engine(model, loss, staged, distributed, dtype)
+    return Engine(model, loss, staged, distributed, dtype, on_device)
 
 
 def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:

@@ -44,12 +44,13 @@ function Objective(
     dtype = nothing,
     staged::Union{Nothing, Bool} = nothing,
     distributed = nothing,
+    on_device::Bool = false,
 )
     is_julia = with_temporaries(() -> as_object(loss) === nothing) &&
         !(loss isa Union{Nothing, Number, AbstractArray, AbstractString})
     callable = is_julia ? TakesObjects(loss, wrapper_like(model)) : loss
     return with_temporaries() do
-        options = (staged, distributed, torch_name(dtype), knows_bfloat16())
+        options = (staged, distributed, torch_name(dtype), on_device, knows_bfloat16())
         engine = ask(:new_engine, model, callable, options...)
         try
             new_objective(engine)
