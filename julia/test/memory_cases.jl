@@ -27,6 +27,18 @@ function growth(f, steps)
     return [(f(); resident() - before) for _ in 1:steps]
 end
 
+"""
+Test that `steps` calls of `f` never have `limit` more bytes allocated. In some runs glibc cannot reuse
+the holes between aligned blocks, so the resident size is allowed three times as much.
+"""
+function test_bounded(f, steps, limit)
+    allocated = PyBridge.pyimport("pybridge._governor.readings").host_signal()
+    before = most = allocated()
+    grown = growth(() -> (f(); most = max(most, allocated())), steps)
+    @test most - before < limit
+    @test maximum(grown) < 3limit
+end
+
 tensor = nothing
 
 # Not inlined, since a running function's frame may still root a value that it is done with.
@@ -68,7 +80,7 @@ governed_passes() = forward_passes(:govern)
 function abandoned_borrows()
     borrow(block(4))
     PyBridge.govern!(budget = "200 MB")
-    @test maximum(growth(() -> borrow(block(4)), 3000)) < 260MB
+    test_bounded(() -> borrow(block(4)), 3000, 260MB)
     @test PyBridge.stats().full_collections <= 10
 end
 
@@ -77,7 +89,7 @@ function large_live_data()
     live = Any[watched(block(100)) for _ in 1:6]
     PyBridge.reclaim() # makes it old
     before = PyBridge.stats()
-    @test maximum(growth(() -> borrow(block(4)), 1000)) < 250MB
+    test_bounded(() -> borrow(block(4)), 1000, 250MB)
     @test PyBridge.stats().full_collections - before.full_collections <= 3
     @test alive() == 6
 
