@@ -24,10 +24,15 @@ PYTHON_SERVES = {
     "_objective.batches": "Batch",
     "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate
         hvp=Engine.hvp sync=Engine.sync close_engine=Engine.close""",
-    "_objective.for_julia": "new_engine engine_parts share_guard before_write new_batches metrics",
+    "_objective.for_julia": """new_engine engine_parts engine_vectors share_guard before_write
+        new_batches metrics""",
     "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
         write_staged=Staging.write_back store_state=Staging.store""",
+    "_optimizer.resident": "outlines=Resident.outlines store_resident=Resident.store",
+    "_kernels.tensors": """outline new_block tensor_of on_host copy_into draw_into reduce_into
+        multiply_into""",
+    "_kernels.programs": "run_kernel reduce_kernel",
 }
 
 _PLACES = {

@@ -24,8 +24,8 @@ _DTYPES = {
 Offer = tuple[Any, Any, bool, int, int]
 
 
-def offer(producer: Any, device: str | None) -> Offer:
-    """`device` is the kind, besides the CPU, whose memory Julia can use."""
+def offer(producer: Any, device: str | None) -> Offer | None:
+    """`device` is the kind, besides the CPU, whose memory Julia can use. Others give None."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(producer, torch.Tensor):
         return _offer_tensor(torch, producer, device)
@@ -77,11 +77,13 @@ def capsule_of(producer: Any) -> Any:
     return capsule
 
 
-def _offer_tensor(torch: Any, tensor: Any, device: str | None) -> Offer:
+def _offer_tensor(torch: Any, tensor: Any, device: str | None) -> Offer | None:
     # torch's C exchange API exports a tensor as it lies, and checks none of this.
     on_host = tensor.is_cpu
+    if tensor.is_meta:
+        raise Refusal("cannot borrow a meta tensor, which has no data. Make it on the CPU.")
     if not on_host and tensor.device.type != device:
-        _refuse_device(tensor)
+        return None
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         _refuse(torch, tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -123,16 +125,6 @@ def forbid_resizing(storage: Any) -> None:
     """`resize_` would free the buffer. torch forbids it for good once NumPy has had a view."""
     torch = sys.modules["torch"]
     torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-
-
-def _refuse_device(tensor: Any) -> NoReturn:
-    if tensor.is_meta:
-        raise Refusal("cannot borrow a meta tensor, which has no data. Make it on the CPU.")
-    first = "Run `using CUDA`, pass" if tensor.is_cuda else "Pass"
-    raise Refusal(
-        f"cannot borrow a tensor on {tensor.device}, because Julia has no package loaded for that "
-        f"device. {first} `t.cpu()`, or train through a staged Objective."
-    )
 
 
 def _refuse(torch: Any, tensor: Any) -> NoReturn:

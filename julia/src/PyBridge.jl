@@ -51,6 +51,14 @@ include("exchange/borrow.jl")
 include("exchange/borrow_torch.jl")
 include("exchange/lend.jl")
 
+include("arrays/block.jl")
+include("arrays/tracer.jl")
+include("arrays/program.jl")
+include("arrays/backlog.jl")
+include("arrays/torch_array.jl")
+include("arrays/elementwise.jl")
+include("arrays/algebra.jl")
+
 include("governor/reclaim.jl")
 include("governor/out_of_memory.jl")
 
@@ -62,6 +70,7 @@ include("training/steps.jl")
 include("training/line_search.jl")
 include("training/update_rule.jl")
 include("training/optimizer.jl")
+include("training/device_step.jl")
 
 include("autodiff/pullback.jl")
 include("autodiff/torch_function.jl")

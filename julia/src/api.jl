@@ -5,6 +5,7 @@ export borrow, lend, release!, scope, @scope, keep, Objective
 const QUALIFIED_API = (
     :TensorHandle,
     :StridedHandle,
+    :TorchArray,
     :Object,
     :pyimport,
     :nogil,

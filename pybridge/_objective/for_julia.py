@@ -34,7 +34,7 @@ def new_engine(
 
 
 def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:
-    """The two vectors, as tensors that no user's code can move, and a list of their parts."""
+    """Whether the vectors are to be `TorchArray`s, and a list of their parts."""
     storage = engine.bound.storage
     if storage.data.dtype == torch.bfloat16 and not has_bfloat16:
         raise TypeError(
@@ -42,7 +42,13 @@ def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:
             "which also keeps small steps from being rounded away, or run `using BFloat16s`."
         )
     parts = [(s.name, s.span.start, list(s.shape), list(s.strides)) for s in storage.flat.slots]
-    return alias(storage.data), alias(storage.gradient), parts
+    return engine.on_device, parts
+
+
+def engine_vectors(engine: Engine) -> tuple[torch.Tensor, ...]:
+    """As tensors that no user's code can move."""
+    storage = engine.bound.storage
+    return alias(storage.data), alias(storage.gradient)
 
 
 def share_guard(engine: Engine, lease: Any, address: int) -> None:

@@ -10,7 +10,26 @@ FORMAT_VERSION = 1
 _STORABLE = (torch.Tensor, int, float, complex, str, type(None))
 
 
-def check_origin(saved: Any, rule: str) -> None:
+# torch.distributed.checkpoint keeps only the state and the groups, so each group repeats the rest.
+_IN_GROUP = {"julia_format_version": "format_version", "julia_rule": "rule"}
+
+
+def signed(groups: list[dict[str, Any]], rule: str) -> list[dict[str, Any]]:
+    return [group | dict(zip(_IN_GROUP, (FORMAT_VERSION, rule), strict=True)) for group in groups]
+
+
+def unsigned(saved: Any, rule: str) -> dict[str, Any]:
+    """`saved` with the groups as the optimiser keeps them, if `rule` wrote it."""
+    groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
+    if isinstance(groups, list) and groups and all(isinstance(group, dict) for group in groups):
+        repeated = {name: groups[0][key] for key, name in _IN_GROUP.items() if key in groups[0]}
+        plain = [{k: v for k, v in group.items() if k not in _IN_GROUP} for group in groups]
+        saved = {**repeated, **saved, "param_groups": plain}
+    _check_origin(saved, rule)
+    return dict(saved)
+
+
+def _check_origin(saved: Any, rule: str) -> None:
     required = {"format_version", "state", "param_groups", "rule"}
     if not isinstance(saved, Mapping) or not required <= saved.keys():
         raise ValueError(

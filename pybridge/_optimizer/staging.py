@@ -7,7 +7,7 @@ import torch
 from pybridge import _gate
 from pybridge._memory.moving import align, check_memory, is_dense, is_misaligned
 
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 
 
 class Staging:
@@ -34,10 +34,10 @@ class Staging:
         if not self._shared[device]:
             device = torch.device("cpu")
         # In bfloat16 0.999 is 1, and in float16 a squared gradient is often 0.
-        widen = self._widens and dtype in _HALF
+        widen = self._widens and dtype in HALF
         for key, value in state.items():
             if isinstance(value, torch.Tensor):
-                narrow = widen and value.dtype in _HALF  # as in a checkpoint made without widening
+                narrow = widen and value.dtype in HALF  # as in a checkpoint made without widening
                 state[key] = value.to(device, torch.float32 if narrow else value.dtype)
         dtype = torch.float32 if widen else dtype
         values = parameter.to(device, dtype)

@@ -1,8 +1,8 @@
-"Optimisers.jl's rules under `pybridge.JuliaOptimizer`, and on an `Objective`'s handles."
+"Optimisers.jl's rules under `pybridge.JuliaOptimizer`, and on an `Objective`'s vectors."
 module PyBridgeOptimisersExt
 
 using Optimisers: Optimisers, AbstractRule, OptimiserChain
-using PyBridge: PyBridge
+using PyBridge: PyBridge, TorchArray
 
 const TORCH_NAMES = Dict(
     :eta => "lr",
@@ -146,12 +146,19 @@ function (update::RuleUpdate)(x, dx, flat)
     (; rule) = update
     is_new = flat === nothing || isempty(flat)
     state = is_new ? Optimisers.init(rule, x) : restore(flat, "", example_state(rule, x))
-    state, change = Optimisers.apply!(rule, state, x, dx)
-    change isa Optimisers.Zero || (x .= x .- change)
+    state = applied!(rule, state, x, dx)
     flat === nothing || store!(flat, "", state)
     return nothing
 end
 
+"Take a step on `x`, and return the new state."
+function applied!(rule, state, x, dx...)
+    new_state, change = Optimisers.apply!(rule, state, x, dx...)
+    change isa Optimisers.Zero || (x .= x .- change)
+    return x isa TorchArray ? in_old_arrays(state, new_state, (x, dx)) : new_state
+end
+
 include("handles.jl")
+include("torch_arrays.jl")
 
 end

@@ -3,13 +3,14 @@
 const Part{T} = SubArray{T, <:Any, <:PyBridge.Handle}
 const Borrowed{T} = Union{
     PyBridge.Handle{T},
+    TorchArray{T},
     Part{T},
     Base.ReshapedArray{T, <:Any, <:Union{PyBridge.Handle, Part}},
 }
 
 # Or `update!` would return the new weights in a copy, which the model never sees.
 Optimisers.maywrite(::Borrowed) = true
-Optimisers.maywrite(::PyBridge.TensorHandle) = true
+Optimisers.maywrite(::Union{PyBridge.TensorHandle, TorchArray}) = true
 Optimisers.maywrite(h::PyBridge.StridedHandle) = h.writable
 
 """
@@ -33,12 +34,13 @@ Base.@propagate_inbounds Base.setindex!(x::Widened, value, i::Int...) = (
 )
 
 widened(x::AbstractArray) = Widened(x)
+widened(x::TorchArray) = TorchArray{Float32, ndims(x)}(x.claim, x.offset, x.size, x.strides)
 widened(x) = x
 
-Optimisers.init(wide::InFloat32, x::AbstractArray) = Optimisers.init(wide.rule, Widened(x))
+Optimisers.init(wide::InFloat32, x::AbstractArray) = Optimisers.init(wide.rule, widened(x))
 
 function Optimisers.apply!(wide::InFloat32, state, x, dx)
-    return Optimisers.apply!(wide.rule, state, Widened(x), widened(dx))
+    return Optimisers.apply!(wide.rule, state, widened(x), widened(dx))
 end
 
 Optimisers.adjust(wide::InFloat32, eta::Real) = InFloat32(Optimisers.adjust(wide.rule, eta))
@@ -64,7 +66,9 @@ function Optimisers.setup(rule::AbstractRule, parts::PyBridge.Named)
 end
 
 function Optimisers.update!(tree::PyBridge.Named, parts, gradients, higher...)
-    _, updated = Optimisers.update!(tree.values, parts, gradients, higher...)
+    update!(_ = nothing) = Optimisers.update!(tree.values, parts, gradients, higher...)
+    is_fused = any(part -> part isa TorchArray, values(parts))
+    _, updated = is_fused ? PyBridge.postponing(update!) : update!()
     return tree, parts isa PyBridge.Named ? parts : updated
 end
 

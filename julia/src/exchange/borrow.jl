@@ -4,7 +4,7 @@
 View a torch tensor, a NumPy array or any other DLPack producer, without a copy. The axes are
 reversed: torch's `t[i, j]` is `h[j+1, i+1]`. The handle holds the memory but no autograd graph,
 until [`release!`](@ref), the end of its scope, or collection. A handle is returned as it is.
-With CUDA.jl loaded, a CUDA tensor gives a `CuArray`.
+A tensor on a device gives a [`PyBridge.TorchArray`](@ref), or with CUDA.jl loaded a `CuArray`.
 
 As after `t.numpy()`, a borrowed tensor's storage cannot be resized again. Moving it with
 `share_memory_()`, or by sending it to a worker process, releases its handles.
@@ -25,10 +25,14 @@ function not_a_tensor(@nospecialize(x))
         "To pass a Julia array the other way, use `lend`."
 end
 
+"A `TorchArray` on a tensor. `arrays/` has the method."
+function on_torch_device end
+
 function borrow_from(producer::PyPtr, scope::Scope)
     handle = borrow_quickly(producer, scope)
     handle === nothing || return handle
     return consume(call(:offer, producer, shared_device())) do offer
+        offer == py.None && return on_torch_device(producer)
         source, storage = item(offer, 1), item(offer, 2)
         taken = take_export(source)
         layout = try

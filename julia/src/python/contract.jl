@@ -16,9 +16,11 @@ const PYTHON_SERVES = Symbol.(split(
     JuliaValue JuliaSymbol JuliaError Objective
     check checks_automatically govern reclaim is_out_of_memory holders
     report LeakCheck leak_complaint
-    new_engine engine_parts share_guard before_write twin_of front_of close_engine sync metrics
+    new_engine engine_parts engine_vectors share_guard before_write twin_of front_of close_engine sync metrics
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
-    staged_lists fetch_staged write_staged store_state
+    staged_lists fetch_staged write_staged store_state outlines store_resident
+    outline new_block tensor_of on_host copy_into draw_into reduce_into multiply_into
+    run_kernel reduce_kernel
     Runner module_weights module_buffers is_training load_weights run_forward run_backward
     """,
 ))

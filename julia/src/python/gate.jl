@@ -1,5 +1,5 @@
 # The one way between the languages: `cross` into Python, and `visiting` from it. The gate owns the
-# GIL, the order of tasks, the stack's limit, Ctrl-C, the queued releases and the stream fences.
+# GIL, the order of tasks, the stack's limit, Ctrl-C, the queued releases and writes, and the stream fences.
 #
 # Julia throws Ctrl-C at any safepoint, and the likeliest is the first after a long Python call, when
 # the result has no owner yet. So interrupts are held back inside the gate.
@@ -20,6 +20,7 @@ end
 mutable struct Lane
     top::Union{Nothing, Visit}
     const adopted::Bool # whether Python made the thread
+    backlog::Any        # if writes are waiting, what to call to land them
 end
 
 const LANES = (lock = Threads.SpinLock(), by_thread = Dict{Int, Lane}())
@@ -31,7 +32,7 @@ function before_leaving(lane::Lane)
 end
 
 function this_lane()
-    new_lane() = Lane(nothing, Threads.threadpool() === :foreign)
+    new_lane() = Lane(nothing, Threads.threadpool() === :foreign, nothing)
     return @lock LANES.lock get!(new_lane, LANES.by_thread, Threads.threadid())
 end
 
@@ -103,13 +104,15 @@ end
 
 """
 Return `f()`, a call into Python, in this task's turn. Two tasks are never in calls about one `subject`.
-Unless it is `quiet`, it first finishes the queued releases and checks the pressure.
+Unless it is `quiet`, it first finishes the queued releases and checks the pressure. Writes that
+wait are landed first, unless the caller sees to the `landing` itself.
 """
-@inline function cross(f; subject = nothing, quiet::Bool = false)
+@inline function cross(f; subject = nothing, quiet::Bool = false, landing::Bool = false)
     state = task_state()
     lane = lane_of(state)
     check_stack(state)
     lane.top === nothing || wait_turn(lane, subject)
+    lane.backlog === nothing || landing || state.inside || lane.backlog()
     tidies = !(quiet | state.inside)
     return guarded(state) do
         tidies && (drain!(); pulse(AT_CALL))

@@ -1,5 +1,5 @@
 """
-    Objective(model, loss; dtype = nothing, staged = nothing, distributed = nothing)
+    Objective(model, loss; dtype = nothing, staged = nothing, distributed = nothing, on_device = false)
 
 A torch `model` as a function of one flat vector. `loss(model, batch...; keywords...)`, written in
 Python or in Julia, gives a scalar tensor, or the pair `(tensor, metrics)`.
@@ -16,7 +16,8 @@ With a `dtype` such as `Float32` that the model does not have throughout, the ve
 copy, and the model keeps its own types. That is the default for a model of mixed types, and for
 one in bfloat16 unless BFloat16s.jl is loaded.
 
-With CUDA.jl loaded, a CUDA model's `parameters` and `gradient` are `CuVector`s. Any other model on
+With `on_device = true` the vectors are [`PyBridge.TorchArray`](@ref)s, where the model is. Otherwise,
+with CUDA.jl loaded, a CUDA model's `parameters` and `gradient` are `CuVector`s. Any other model on
 a device is *staged*: the handles are host mirrors, copied once each way at each call. `staged`
 overrides that choice. See [`PyBridge.sync!`](@ref).
 
@@ -75,12 +76,10 @@ end
 objective_around(engine::Object) = Opaque(new_objective(engine))
 
 function new_objective(engine::Object)
-    parameters, gradient, parts = ask(
-        :engine_parts,
-        engine,
-        knows_bfloat16();
-        receive = as_argument,
-    )
+    on_device, parts = ask(:engine_parts, engine, knows_bfloat16(); receive = as_argument)
+    tensors = ask(:engine_vectors, engine)
+    parameters, gradient = map(on_device ? TorchArray : borrow, tensors)
+    release!(tensors)
     layout = Dict{String, UnitRange{Int}}(
         name => (start + 1):(start + prod(size; init = 1))
         for (name, start, size) in parts

@@ -1,13 +1,14 @@
 # A step of `pybridge.JuliaOptimizer`: one call from Python for all of its parameters.
 
-"The name of `rule`, its options, whether it takes Float32, and its step and checkpoint check."
+"The name of `rule`, its options, whether it takes Float32, its two steps and its checkpoint check."
 function update_rule(@nospecialize(given), names::Tuple)
     value = julia_value(given, "the rule")
     rule, wrap = value isa NoGil ? (value.f, nogil) : (value, identity)
     check_rule(rule, names)
-    step = (groups, staging) -> step_all!(rule, wrap, groups, staging)
+    step = (groups, staging, is_whole) -> step_all!(rule, wrap, groups, staging, is_whole)
+    on_device = (groups, resident) -> step_on_device!(rule, groups, resident)
     check = (groups, states) -> checkpoint_fault(rule, groups, states)
-    return rule_name(rule), own_options(rule), takes_float32(rule), step, check
+    return rule_name(rule), own_options(rule), takes_float32(rule), step, on_device, check
 end
 
 "`states` has a `(state, is_complex, torch's shape)` for each parameter. Arrays come as their shapes."
@@ -36,10 +37,17 @@ Base.@kwdef mutable struct Step
     garbage::Int = 0 # bytes of Julia's arrays that became state, of which torch now has copies
 end
 
-const MIB = 2^20
-
-"`groups` has the options of each group, and how many of the parameters it has."
-function step_all!(@nospecialize(rule), wrap, groups::Vector, staging::Object)
+"""
+`groups` has the options of each group, and how many of the parameters it has. A step that is not
+`is_whole` is one of many in a backward pass, which cannot each afford a full collection.
+"""
+function step_all!(
+    @nospecialize(rule),
+    wrap,
+    groups::Vector,
+    staging::Object,
+    is_whole::Bool,
+)
     parameters, states = ask(:staged_lists, staging; quiet = true)
     step = Step(; staging, parameters, states)
     # All before the first write, so that a wrong option changes nothing.
@@ -47,7 +55,7 @@ function step_all!(@nospecialize(rule), wrap, groups::Vector, staging::Object)
     for (update!, (_, count)) in zip(updates, groups)
         with_temporaries(() -> step_group!(Ref(update!), step, count))
     end
-    step.garbage >= MIB && collect_copied!(step)
+    step.garbage >= MIB && collect_copied!(step, is_whole ? "julia_full" : "julia_minor")
     return nothing
 end
 
@@ -95,12 +103,8 @@ function step_one!(update!, step::Step, x, dx)
     get!(() -> keeps_state(update!, x, dx), step.stateful, types) ||
         return update!(x, dx, nothing)
     received = RuleState(list_item(step.states, step.position))
-    state = copy(received)
-    update!(x, dx, state)
-    removed = Any[key for key in keys(received) if !haskey(state, key)]
-    filter!(entry -> last(entry) !== get(received, first(entry), missing), state)
-    for (key, value) in state
-        check_storable(key, value)
+    state, removed = state_changes(state -> update!(x, dx, state), received)
+    for value in values(state)
         # After the first step, a new array is ordinary garbage, which Julia sees for itself.
         isempty(received) &&
             value isa AbstractArray &&
@@ -112,9 +116,9 @@ function step_one!(update!, step::Step, x, dx)
 end
 
 "Free the originals of new state, or a first step would hold all of the state twice."
-function collect_copied!(step::Step)
+function collect_copied!(step::Step, stage::String = "julia_full")
     step.stored += step.garbage
     step.garbage = 0
-    guarded(() -> (drain!(); climb("julia_full")))
+    guarded(() -> (drain!(); climb(stage)))
     return nothing
 end

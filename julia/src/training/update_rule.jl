@@ -23,7 +23,10 @@ end
 
 "Whether `rule` can take half-precision parameters as Float32."
 function takes_float32(@nospecialize(rule))
-    return !isempty(methods(rule, Tuple{Handle{Float32}, Vararg}))
+    return !isempty(methods(
+        rule,
+        Tuple{Union{Handle{Float32}, TorchArray{Float32}}, Vararg},
+    ))
 end
 
 "Why `state`, from a checkpoint, cannot be continued for a parameter like `zeros(T, size)`, or `nothing`."
@@ -102,6 +105,16 @@ function group_update(@nospecialize(rule), group::Dict)
             (options[name] = value isa Handle ? Array(value) : value)
     end
     return configured(rule, options)
+end
+
+"The entries that `update!(state)` sets in a copy of `received`, and the keys that it removes."
+function state_changes(update!, received::RuleState)
+    state = copy(received)
+    update!(state)
+    removed = Any[key for key in keys(received) if !haskey(state, key)]
+    filter!(entry -> last(entry) !== get(received, first(entry), missing), state)
+    foreach(entry -> check_storable(entry...), state)
+    return state, removed
 end
 
 function check_storable(key::String, @nospecialize(value))

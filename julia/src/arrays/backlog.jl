@@ -1,0 +1,205 @@
+# Writes that wait, so that neighbours become one kernel and a failure changes nothing. They wait only
+# inside `postponing`, and the gate lands them before any other call into Python.
+
+"Writes of one size that can be made element by element, in one pass."
+Base.@kwdef struct Kernel
+    number::Int = KERNELS[] += 1
+    stores::Vector{Pair{Operand, Node}} = []
+    loads::Vector{Pair{Operand, Node}} = []
+end
+
+"A function to call between kernels, and the blocks that it reads."
+struct Action
+    number::Int
+    f::Any
+    blocks::Vector{Block}
+end
+
+const KERNELS = Ref(0)
+
+Base.@kwdef mutable struct Backlog
+    const task::Task = current_task()
+    const visit::Union{Nothing, Visit}
+    const queue::Vector{Any} = [] # kernels and actions
+    const made::Vector{Block} = Block[]
+    const pinned::Vector{Lease} = Lease[]
+end
+
+"The backlog that this task's writes may join: not that of a caller which Python is between."
+function own_backlog()
+    lane = lane_of(task_state())
+    backlog = lane.backlog
+    backlog isa Backlog || return nothing
+    return backlog.task === current_task() && backlog.visit === lane.top ? backlog : nothing
+end
+
+"Return `f(backlog)`, and then make its writes. If it throws, those that still wait are never made."
+function postponing(f)
+    outer = own_backlog()
+    outer === nothing || return f(outer)
+    lane = cross(() -> lane_of(task_state()))
+    other, backlog = lane.backlog, Backlog(; visit = lane.top)
+    try
+        lane.backlog = backlog
+        result = f(backlog)
+        drop_temporaries!(backlog)
+        backlog()
+        return result
+    finally
+        guarded() do
+            lane.backlog = other
+            abandon!(backlog)
+        end
+    end
+end
+
+const MIB = 2^20
+
+"Only the collector knows whether an array that a rule made is still in use."
+function drop_temporaries!(backlog::Backlog)
+    sum(block -> block.length * block.itemsize, backlog.made; init = 0) < MIB &&
+        return nothing
+    LEDGER.minor_collections += 1
+    GC.gc(false)
+    for block in backlog.made
+        block.claim.value === nothing || continue
+        block.dropped = true
+        block.last_kernel == 0 && release!(block)
+    end
+    return nothing
+end
+
+"Land what waits."
+function (backlog::Backlog)()
+    isempty(backlog.queue) && return nothing
+    return cross(; quiet = true, landing = true) do
+        while !isempty(backlog.queue)
+            land_group!(backlog.queue)
+        end
+        unpin!(backlog)
+    end
+end
+
+unpin!(backlog::Backlog) = (
+    foreach(drop_hold!, backlog.pinned);
+    empty!(backlog.pinned);
+    nothing
+)
+
+function abandon!(backlog::Backlog)
+    for kernel in backlog.queue, (target, _) in (kernel isa Kernel ? kernel.stores : ())
+        # It would hold no values at all.
+        target.block.tensor === nothing &&
+            target.block.initial === nothing &&
+            release!(target.block)
+    end
+    return unpin!(backlog)
+end
+
+"Keep the memory of `block` until `number`, which is that of a kernel, has run."
+function use!(backlog::Backlog, block::Block, number::Int)
+    block.last_kernel == number && return nothing
+    block.last_kernel = number
+    block.tensor === nothing && return nothing
+    return guarded(() -> last(push!(backlog.pinned, lease_of(block.tensor))).holds += 1)
+end
+
+function after_use!(block::Block, number::Int)
+    block.last_kernel == number || return nothing
+    block.last_kernel = 0
+    return block.dropped ? release!(block) : nothing
+end
+
+"Call `f()`, which reads `blocks`, once the writes before it have landed."
+function afterwards!(f, backlog::Backlog, blocks::Vector{Block})
+    number = KERNELS[] += 1
+    for block in blocks
+        block.needed = true
+        use!(backlog, block, number)
+    end
+    push!(backlog.queue, Action(number, f, blocks))
+    return nothing
+end
+
+function can_join(kernel::Kernel, target::Operand, sources::Vector{Operand})
+    lead = first(first(kernel.stores))
+    lead.size == target.size && lead.block.place == target.block.place || return false
+    return !any(pair -> clashes(first(pair), target), kernel.loads) &&
+        !any(a -> any(pair -> clashes(first(pair), a), kernel.stores), [target; sources])
+end
+
+"""
+Write `value` to `target`. In it, each of `loads` stands for an array of the same size, and none
+of them clashes with `target`.
+"""
+function postpone!(backlog::Backlog, target::Operand, value::Node, loads::Vector{Node})
+    kernel = isempty(backlog.queue) ? nothing : last(backlog.queue)
+    if !(
+            kernel isa Kernel &&
+                can_join(kernel, target, Operand[load.value for load in loads])
+        )
+        kernel = last(push!(backlog.queue, Kernel()))::Kernel
+    end
+    foreach(load -> load!(backlog, kernel, load), loads)
+    filter!(pair -> !coincides(first(pair), target), kernel.stores)
+    push!(kernel.stores, target => value)
+    use!(backlog, target.block, kernel.number)
+    return nothing
+end
+
+function load!(backlog::Backlog, kernel::Kernel, load::Node)
+    source = load.value::Operand
+    for list in (kernel.stores, kernel.loads), (known, node) in list
+        coincides(known, source) && return (load.known = node; nothing)
+    end
+    source.block.needed = true
+    use!(backlog, source.block, kernel.number)
+    push!(kernel.loads, source => load)
+    return nothing
+end
+
+is_wanted(block::Block) = !block.dropped || block.needed || block.tensor !== nothing
+
+function program_of(kernel::Kernel)
+    program = Program()
+    stores = Tuple{Int, Int}[]
+    for (target, value) in kernel.stores
+        is_wanted(target.block) && push!(stores, (position!(program, target), line!(program, value)))
+    end
+    foreach(store -> write_line!(program, :store, "-", store), stores)
+    return program
+end
+
+"Run the first kernel in `queue`, with those after it that are alike, and the actions among them."
+function land_group!(queue::Vector{Any})
+    group, taken = Program[], 0
+    for entry in queue
+        if entry isa Kernel
+            program = program_of(entry)
+            isempty(group) || can_group(group, program) || break
+            isempty(program.operands) || push!(group, program)
+        end
+        taken += 1
+        # A temporary must go before the next is allocated, and an action must read what is due.
+        all(block -> entry isa Kernel && block.tensor !== nothing, blocks_of(entry)) || break
+    end
+    isempty(group) || run_group(group)
+    for entry in splice!(queue, 1:taken)
+        entry isa Action && entry.f()
+        foreach(block -> after_use!(block, entry.number), blocks_of(entry))
+    end
+    return nothing
+end
+
+blocks_of(action::Action) = action.blocks
+blocks_of(kernel::Kernel) = Block[first(pair).block for pair in [kernel.stores; kernel.loads]]
+
+"Land the writes that a read of `sources` would otherwise miss."
+function land_before(sources::Vector{Operand})
+    backlog = own_backlog()
+    backlog === nothing && return cross(Returns(nothing))
+    touches(pair) = any(source -> overlaps(source, first(pair)), sources)
+    any(kernel -> kernel isa Kernel && any(touches, kernel.stores), backlog.queue) &&
+        backlog()
+    return nothing
+end

@@ -1,0 +1,231 @@
+# Broadcasts on `TorchArray`s, and the copies that are built on them.
+
+struct TorchStyle{N} <: Broadcast.AbstractArrayStyle{N} end
+
+TorchStyle{M}(::Val{N}) where {M, N} = TorchStyle{N}()
+
+Base.BroadcastStyle(A::Type{<:AnyTorchArray}) = TorchStyle{ndims(A)}()
+
+"The size of an expression, and a node for each array that it reads."
+struct Reading
+    size::Vector{Int}
+    loads::Vector{Node}
+    arrays::Vector{Any}
+end
+
+Reading(size::Dims) = Reading(Int[size...], Node[], [])
+
+function element_of(@nospecialize(bc::Broadcasted), reading::Reading)
+    args = getfield(bc, :args)
+    elements = Vector{Any}(undef, nfields(args))
+    for i in eachindex(elements)
+        elements[i] = element_of(getfield(args, i), reading)
+    end
+    return trace(getfield(bc, :f), elements)
+end
+
+element_of(a::Wrapped, reading::Reading) = element_of(strided(a), reading)
+
+function element_of(a::TorchArray{T}, reading::Reading) where {T}
+    length(a) == prod(reading.size) || refuse_if_split(a, "stretch")
+    load = Node(:load, T, Node[], stretched(Operand(a), reading.size))
+    push!(reading.arrays, a)
+    return element(last(push!(reading.loads, load)))
+end
+
+element_of(@nospecialize(x::Number), ::Reading) = x
+
+function element_of(@nospecialize(x), ::Reading)
+    x isa Union{Ref, AbstractArray{<:Any, 0}, Tuple{Any}} && return first(x)
+    throw(ExchangeError(
+        "a broadcast cannot mix a TorchArray with a $(typeof(x)), which is in Julia's memory. " *
+            "Make arrays with `similar` or `zero` of a TorchArray, and fill them with `copyto!`.",
+    ))
+end
+
+function check_places(place::Place, reading::Reading)
+    for load in reading.loads
+        other = (load.value::Operand).block.place
+        other.device == place.device ||
+            throw(ExchangeError(
+                "a broadcast cannot mix arrays on $(place.device) and on $(other.device). " *
+                    "Bring one over with `copyto!`.",
+            ))
+        other == place ||
+            throw(ExchangeError(
+                "a broadcast cannot mix a tensor that is sharded over ranks with one that is not " *
+                    "sharded in the same way. Make the rule's arrays with `similar(x)` or `zero(x)`.",
+            ))
+    end
+    return nothing
+end
+
+function as_node(@nospecialize(value), @nospecialize(T) = nothing)
+    try
+        return T === nothing ? node_of(value) : converted(node_of(value), T)
+    catch err
+        err isa ArgumentError || rethrow()
+        throw(untraceable("store this broadcast, because $(err.msg)"))
+    end
+end
+
+function store!(
+    backlog::Backlog,
+    @nospecialize(dest::TorchArray),
+    node::Node,
+    reading::Reading,
+)
+    target = stretched(prepare_write(Operand(dest)), reading.size)
+    block, count = target.block, prod(reading.size)
+    check_places(block.place, reading)
+    if any(load -> clashes(load.value::Operand, target), reading.loads)
+        temporary = store!(backlog, similar(dest), node, reading)
+        dest .= temporary
+        release!(temporary)
+    elseif node.op === :scalar &&
+            block.tensor === nothing &&
+            block.last_kernel == 0 &&
+            count == block.length
+        # Not in the kernel, or a rule's first step would need one of its own.
+        block.initial = widest(node.value)
+    elseif count > 0
+        postpone!(backlog, target, node, reading.loads)
+    end
+    return dest
+end
+
+write!(dest::TorchArray{T}, @nospecialize(source)) where {T} = write!(dest, T, Reading(size(dest)), Ref{Any}(source))
+
+# The source is in a `Ref`, or the closure would be compiled again for each expression.
+function write!(dest::TorchArray, T::DataType, reading::Reading, source::Ref{Any})
+    return postponing() do backlog
+        store!(backlog, dest, as_node(element_of(source[], reading), T), reading)
+    end
+end
+
+function computed(@nospecialize(source), size::Dims)
+    return postponing() do backlog
+        reading = Reading(size)
+        node = as_node(element_of(source, reading))
+        like = argmax(length, reading.arrays)
+        store!(backlog, similar(like, node.type, size), node, reading)
+    end
+end
+
+is_copy(bc::Broadcasted) = bc.f === identity && only(bc.args) isa AbstractArray
+
+Base.copy(bc::Broadcasted{<:TorchStyle}) = computed(bc, size(bc))
+Base.copy(bc::Broadcasted{TorchStyle{0}}) = computed(bc, ())
+
+function Broadcast.materialize!(::TorchStyle, dest, bc::Broadcasted)
+    Broadcast.check_broadcast_axes(axes(dest), bc.args...)
+    return broadcast_into!(dest, bc)
+end
+
+function Base.copyto!(dest::TorchArray, bc::Broadcasted{Nothing})
+    return Broadcast.materialize!(TorchStyle{ndims(dest)}(), dest, bc)
+end
+
+function broadcast_into!(@nospecialize(dest), @nospecialize(bc::Broadcasted))
+    source = is_copy(bc) && size(only(bc.args)) == size(dest) ? only(bc.args) : nothing
+    if dest isa TorchArray
+        source === nothing || source isa AnyTorchArray || return upload!(dest, source)
+        return write!(dest, bc)
+    elseif dest isa Wrapped
+        values = broadcast_into!(similar(parent(dest), eltype(dest), size(dest)), bc)
+        unwrap = dest isa Adjoint ? adjoint : transpose
+        inner = parent(dest)
+        inner .= reshape(
+            dest isa Base.ReshapedArray ? values : strided(unwrap(values)),
+            size(inner),
+        )
+        release!(values)
+        return dest
+    end
+    source === nothing || return copyto!(dest, Array(source))
+    throw(ExchangeError(
+        "cannot broadcast TorchArrays into a $(typeof(dest)), which is in Julia's memory. " *
+            "Make the destination with `similar` or `zero` of a TorchArray, or read `Array(a)`.",
+    ))
+end
+
+Base.fill!(a::TorchArray, value) = write!(a, convert(eltype(a), value))
+Base.zero(a::TorchArray) = fill!(similar(a), false)
+Base.copy(a::TorchArray) = computed(a, size(a))
+Base.copy(a::Wrapped) = copy(strided(a))
+
+function Base.deepcopy_internal(a::TorchArray, copies::IdDict)
+    return get!(() -> copy(a), copies, a)::typeof(a)
+end
+
+function Serialization.serialize(::AbstractSerializer, ::TorchArray)
+    throw(ExchangeError(
+        "cannot serialize a TorchArray, whose memory is torch's. Store `Array(a)`.",
+    ))
+end
+
+function check_sizes(arrays::AbstractArray...)
+    allequal(map(size, arrays)) && return nothing
+    throw(DimensionMismatch("the arrays' sizes differ: $(join(map(size, arrays), ", "))"))
+end
+
+function Base.map(f, a::TorchArray, others::AbstractArray...)
+    check_sizes(a, others...)
+    return broadcast(f, a, others...)
+end
+
+function Base.map!(f, dest::TorchArray, a::TorchArray, others::TorchArray...)
+    check_sizes(dest, a, others...)
+    return broadcast!(f, dest, a, others...)
+end
+
+# Between the host and a device
+
+const HostArray = Union{Array, Handle, ViewOf{Union{Array, Handle}}}
+
+function upload!(dest::TorchArray{T}, source::AbstractArray) where {T}
+    target = prepare_write(Operand(refuse_if_split(dest, "copy into")))
+    values = eltype(source) === T || source isa TorchArray ? source : Array{T}(source)
+    ask(:copy_into, target, values)
+    return dest
+end
+
+function Base.Array{T, N}(a::TorchArray{S, N}) where {T, S, N}
+    refuse_if_split(a, "copy out")
+    return with_temporaries(() -> Array{T, N}(borrow(ask(:on_host, a, torch_dtype(S)))))
+end
+
+Base.Array{T, N}(a::Wrapped) where {T, N} = Array{T, N}(strided(a))
+Base.collect(a::AnyTorchArray) = Array(a)
+
+function Base.copyto!(dest::TorchArray, source::Union{AnyTorchArray, HostArray})
+    length(source) == length(dest) || return copyto!(dest, 1, source, 1, length(source))
+    values = reshape(source isa Wrapped ? strided(source) : source, size(dest))
+    is_near = values isa Wrapped ||
+        values isa TorchArray && place_of(values).device == place_of(dest).device
+    return is_near ? write!(dest, values) : upload!(dest, values)
+end
+
+Base.copyto!(dest::HostArray, source::TorchArray) = copyto!(dest, Array(source))
+
+for (D, S) in ((TorchArray, Union{TorchArray, HostArray}), (HostArray, TorchArray))
+    @eval function Base.copyto!(
+        dest::$D,
+        to::Integer,
+        source::$S,
+        from::Integer,
+        n::Integer,
+    )
+        copyto!(view(dest, to:(to + n - 1)), view(source, from:(from + n - 1)))
+        return dest
+    end
+end
+
+# torch draws them, from a seed that Julia's generator gives.
+for (f, method) in (:randn! => "normal_", :rand! => "uniform_")
+    @eval function Random.$f(generator::Random.AbstractRNG, a::TorchArray{<:AbstractFloat})
+        target = prepare_write(Operand(refuse_if_split(a, "draw random numbers into")))
+        ask(:draw_into, target, $method, rand(generator, UInt64))
+        return a
+    end
+end

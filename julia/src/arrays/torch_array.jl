@@ -1,0 +1,304 @@
+"""
+    PyBridge.TorchArray{T,N} <: DenseArray{T,N}
+    PyBridge.TorchArray(tensor)
+
+A torch tensor on any device, the CPU too, as a Julia array whose arithmetic runs as torch's kernels.
+The axes are reversed, and it is held as a handle is. `lend(a)` gives the tensor back, and `Array(a)`
+copies it to the host.
+
+It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products
+and `randn!`. Reading or writing one element throws, as does whatever is built on that.
+
+An array made from it, by `similar`, `copy` or a broadcast, belongs to no scope.
+"""
+struct TorchArray{T, N} <: DenseArray{T, N}
+    claim::Claim
+    offset::Int
+    size::Dims{N}
+    strides::Dims{N}
+end
+
+function TorchArray(@nospecialize(tensor))
+    if with_temporaries(() -> as_object(tensor) === nothing)
+        throw(ExchangeError(
+            "a TorchArray wraps a torch tensor, not a Julia $(typeof(tensor)). " *
+                "For an array, use `TorchArray(lend(A))`, or `copyto!(similar(a), A)`.",
+        ))
+    end
+    return from_outline(ask(:outline, tensor)...)
+end
+
+TorchArray(a::TorchArray) = (check_live(a); a)
+
+on_torch_device(tensor) = from_outline(consume(as_result, call(:outline, tensor))...)
+
+"All that tensors of one type, shape and place have in common. `array` makes a `TorchArray`."
+struct Form
+    array::Any
+    dtype::String
+    itemsize::Int
+    place::Place
+end
+
+const FORMS = Dict{Tuple{String, Bool}, Form}()
+
+"From what `outline` in `pybridge/_kernels/tensors.py` gives. A `widened` one is read as Float32."
+function from_outline(form::String, tensor::Object, address::Int, offset::Int, widened::Bool = false)
+    length(FORMS) > 10_000 && empty!(FORMS)
+    (; array, dtype, itemsize, place) = get!(FORMS, (form, widened)) do
+        name, device, numbers... = split(form)
+        bytes, sharding, held, layout... = parse.(Int, numbers)
+        T = widened && name in ("float16", "bfloat16") ? Float32 : julia_eltype(name, tensor)
+        N = length(layout) ÷ 2
+        size, strides = Tuple(reverse(layout[1:N])), Tuple(reverse(layout[(N + 1):end]))
+        Form(array_maker(T, size, strides), name, bytes, Place(device, sharding, held))
+    end
+    return array(Claim(Block(; place, itemsize, dtype, tensor, address)), offset)
+end
+
+function array_maker(::Type{T}, size::Dims{N}, strides::Dims{N}) where {T, N}
+    return (claim, offset) -> TorchArray{T, N}(claim, offset, size, strides)
+end
+
+function julia_eltype(dtype::AbstractString, tensor::Object)
+    for T in values(DLPack.ELTYPES)
+        torch_dtype(T) == dtype && return T
+    end
+    release!(tensor)
+    cure = dtype == "bfloat16" ? "Run `using BFloat16s`, or convert" : "Convert"
+    throw(ExchangeError(
+        "Julia has no type for $dtype elements. $cure the tensor with `.float()`.",
+    ))
+end
+
+block_of(a::TorchArray) = a.claim.block
+place_of(a::TorchArray) = block_of(a).place
+check_live(a::TorchArray) = check_live(block_of(a))
+
+function Operand(a::TorchArray)
+    check_live(a)
+    return Operand(block_of(a), eltype(a), a.offset, Int[a.size...], Int[a.strides...])
+end
+
+"Before any write to `a`."
+function prepare_write(a::Operand)
+    if prod(a.size) > 0 && any(i -> a.size[i] > 1 && a.strides[i] == 0, eachindex(a.size))
+        throw(ReadOnlyError(
+            "cannot write to an expanded tensor, whose elements share memory. Write to a `copy`.",
+        ))
+    end
+    a.block.tensor === nothing && return a
+    check_exposable(lease_of(a.block.tensor))
+    announce_write(lease_of(a.block.tensor))
+    return a
+end
+
+to_python(a::TorchArray, how::Outbound) = to_python(Operand(a), how)
+borrow(a::TorchArray) = TorchArray(a)
+release!(a::TorchArray) = release!(block_of(a))
+isreleasable(::TorchArray) = true
+
+function lend(a::TorchArray; to::Symbol = :torch, copy::Bool = false)
+    to === :torch ||
+        throw(ExchangeError("a TorchArray is lent only to torch. Lend `Array(a)`."))
+    shared = copy ? Base.copy(a) : a
+    return cross(() -> Object(to_python(shared)))
+end
+
+Base.size(a::TorchArray) = a.size
+Base.strides(a::TorchArray) = a.strides
+Base.elsize(::Type{<:TorchArray{T}}) where {T} = sizeof(T)
+Base.dataids(a::TorchArray) = (objectid(a.claim),)
+
+function Base.unsafe_convert(::Type{Ptr{T}}, ::TorchArray{T}) where {T}
+    throw(untraceable(
+        "give a pointer, which BLAS and LAPACK need, to `$(outermost_call())`",
+    ))
+end
+
+"The function of Base or of a standard library that the user's code has called."
+function outermost_call()
+    ours(frame) = startswith(String(frame.file), pkgdir(@__MODULE__) * "/src")
+    julias(frame) = !isabspath(String(frame.file)) && endswith(String(frame.file), ".jl") ||
+        occursin("stdlib", String(frame.file))
+    frames = collect(Iterators.takewhile(julias, Iterators.dropwhile(ours, stacktrace())))
+    filter!(frame -> Base.isidentifier(frame.func) || Base.isoperator(frame.func), frames)
+    return isempty(frames) ? :getindex : last(frames).func
+end
+
+function refuse_if_split(a::TorchArray, what::String)
+    is_split(place_of(a)) &&
+        throw(ExchangeError(
+            "cannot $what a tensor that is sharded over ranks, of which this rank has only a part. " *
+                "Broadcasts among its own `similar`s, and reductions of all of it, do work. " *
+                "For more, leave this parameter unsharded.",
+        ))
+    return a
+end
+
+# New arrays
+
+packed_strides(size::Dims) = Base.size_to_strides(1, size...)
+
+function is_packed(size::Dims, strides::Dims)
+    return prod(size) == 0 ||
+        all(map((n, s, t) -> n == 1 || s == t, size, strides, packed_strides(size)))
+end
+
+function Base.similar(a::TorchArray, ::Type{T}, size::Dims{N}) where {T, N}
+    check_live(a)
+    is_tensor_eltype(T) || return Array{T}(undef, size)
+    all(>=(0), size) || throw(ArgumentError("invalid array dimensions $size"))
+    place, strides = place_of(a), packed_strides(size)
+    if N > 2 && size == a.size && !is_packed(size, a.strides) && !any(iszero, a.strides)
+        # Channels-last stays so, or no kernel over it and its state would be one flat loop.
+        order = sortperm(collect(a.strides))
+        strides = packed_strides(size[order])[invperm(order)]
+    end
+    place = prod(size) == length(a) ? place : Place(place.device, 0, 0)
+    block = Block(;
+        place,
+        itemsize = sizeof(T),
+        dtype = torch_dtype(T),
+        length = prod(size),
+    )
+    return TorchArray{T, N}(claimed(block), 0, size, strides)
+end
+
+function claimed(block::Block)
+    claim, backlog = Claim(block), own_backlog()
+    block.claim = WeakRef(claim)
+    backlog === nothing ? cross(() -> allocate!(block)) : push!(backlog.made, block)
+    return claim
+end
+
+# Views. Each is a `TorchArray` on the same block.
+
+function restrided(
+    a::TorchArray{T},
+    offset::Int,
+    size::Dims{N},
+    strides::Dims{N},
+) where {T, N}
+    check_live(a)
+    return TorchArray{T, N}(a.claim, offset, size, strides)
+end
+
+function Base.reshape(a::TorchArray, size::Dims)
+    prod(size) == length(a) ||
+        throw(DimensionMismatch("cannot reshape $(length(a)) elements to the size $size"))
+    size == a.size && return a
+    is_packed(a.size, a.strides) || return Base.ReshapedArray(a, size, ())
+    return restrided(a, a.offset, size, packed_strides(size))
+end
+
+function Base.view(a::TorchArray, indices...)
+    chosen = to_indices(a, indices)
+    if !all(i -> i isa Integer || i isa AbstractRange{<:Integer} && step(i) > 0, chosen)
+        throw(untraceable("be indexed by anything but integers, colons and rising ranges"))
+    end
+    checkbounds(a, chosen...)
+    if length(chosen) == 1 && ndims(a) != 1
+        is_packed(a.size, a.strides) && return view(vec(a), only(chosen))
+        throw(untraceable(
+            "take one index for all its axes unless it is packed, as a `copy` is",
+        ))
+    end
+    size = Tuple(length(i) for i in chosen if !(i isa Integer))
+    size == a.size && return a
+    refuse_if_split(a, "take a view of")
+    steps = ntuple(axis -> axis <= ndims(a) ? a.strides[axis] : 1, length(chosen))
+    strides = Tuple(step(i) * s for (i, s) in zip(chosen, steps) if !(i isa Integer))
+    start = prod(size) == 0 ? 0 : sum(map((i, s) -> (first(i) - 1) * s, chosen, steps))
+    return restrided(a, a.offset + start, size, strides)
+end
+
+function Base.PermutedDimsArray(a::TorchArray, order)
+    length(order) == ndims(a) && isperm(order) ||
+        throw(ArgumentError("$order is no order of $(ndims(a)) axes"))
+    issorted(order) || refuse_if_split(a, "transpose")
+    return restrided(a, a.offset, a.size[collect(order)], a.strides[collect(order)])
+end
+
+Base.permutedims(a::TorchArray, order) = copy(PermutedDimsArray(a, order))
+Base.transpose(a::TorchArray{<:Any, 2}) = PermutedDimsArray(a, (2, 1))
+Base.adjoint(a::TorchArray{<:Real, 2}) = transpose(a)
+
+"What Base wraps because no strides describe it, or because a row is no matrix."
+const Wrapped = Union{
+    Adjoint{<:Any, <:TorchArray},
+    Transpose{<:Any, <:TorchArray},
+    Base.ReshapedArray{<:Any, <:Any, <:TorchArray},
+}
+
+const AnyTorchArray = Union{TorchArray, Wrapped}
+
+"The values of `a` as a `TorchArray`, which may be a copy."
+strided(a::TorchArray) = a
+
+function strided(a::Base.ReshapedArray)
+    flat = similar(parent(a), length(a))
+    reshape(flat, size(parent(a))) .= parent(a)
+    return reshape(flat, size(a))
+end
+
+function strided(a::Union{Adjoint, Transpose})
+    inner = a isa Adjoint && eltype(a) <: Complex ? conj.(parent(a)) : parent(a)
+    ndims(inner) == 2 && return transpose(inner)
+    refuse_if_split(inner, "transpose")
+    return restrided(inner, inner.offset, size(a), (1, only(inner.strides)))
+end
+
+# Indexing
+
+is_scalar(a::TorchArray, indices) = all(i -> i isa Integer, to_indices(a, indices))
+
+function refuse_scalar()
+    throw(untraceable(
+        "be read or written one element at a time (scalar indexing), as by `$(outermost_call())`",
+    ))
+end
+
+function Base.getindex(a::TorchArray, indices...)
+    return is_scalar(a, indices) ? refuse_scalar() : copy(view(a, indices...))
+end
+
+function Base.setindex!(a::TorchArray, values, indices...)
+    is_scalar(a, indices) && refuse_scalar()
+    part = view(a, indices...)
+    Base.setindex_shape_check(values, size(part)...)
+    copyto!(part, values)
+    return a
+end
+
+# Display
+
+function Base.showarg(io::IO, a::TorchArray, toplevel::Bool)
+    print(io, toplevel ? "" : "::", typeof(a))
+    toplevel && print(io, is_released(a) ? " (released)" : " on $(place_of(a).device)")
+    return nothing
+end
+
+function is_released(a::TorchArray)
+    (; dropped, tensor) = block_of(a)
+    return dropped || tensor !== nothing && !lease_of(tensor).live
+end
+
+"Whether its values are few enough to fetch for a glance, and can be."
+function is_shown(a::TorchArray)
+    place = place_of(a)
+    readable = can_enter() && !is_released(a) && !is_split(place) && place.device != "meta"
+    return readable && 0 < length(a) <= 10^6
+end
+
+Base.show(io::IO, a::TorchArray) = is_shown(a) ? show(io, Array(a)) : summary(io, a)
+
+function Base.show(io::IO, ::MIME"text/plain", a::TorchArray)
+    summary(io, a)
+    is_shown(a) &&
+        (
+            println(io, ":");
+            Base.print_array(IOContext(io, :typeinfo => eltype(a)), Array(a))
+        )
+    return nothing
+end

@@ -1,0 +1,63 @@
+# A step of `pybridge.JuliaOptimizer` on `TorchArray`s. Every parameter is traced before any is written.
+
+"`groups` has the options of each group, and how many of the parameters it has."
+function step_on_device!(@nospecialize(rule), groups::Vector, resident::Object)
+    updates = [group_update(rule, options) for (options, _) in groups]
+    widened, position, stateful = takes_float32(rule), 0, IdDict{Type, Bool}()
+    with_temporaries() do
+        postponing() do backlog
+            for (update!, (_, count)) in zip(updates, groups), _ in 1:count
+                position += 1
+                trace_one!(update!, backlog, resident, position - 1, widened, stateful)
+            end
+        end
+    end
+    return nothing
+end
+
+as_results(list) = map_items(as_result, list)
+
+# Not inlined, so that no array of the rule's stays on the stack.
+@noinline function trace_one!(
+    @nospecialize(update!),
+    backlog::Backlog,
+    resident::Object,
+    index::Int,
+    widened::Bool,
+    stateful::IdDict{Type, Bool},
+)
+    items = ask(:outlines, resident, index; receive = as_results, landing = true)::Vector{Any}
+    array(wide) = from_outline(ntuple(_ -> popfirst!(items), 4)..., wide)
+    x, dx = array(widened), array(widened)
+    get!(() -> keeps_state(update!, x, dx), stateful, typeof(x)) ||
+        return (update!(x, dx, nothing); nothing)
+    received = RuleState()
+    while !isempty(items)
+        key, is_array = popfirst!(items), popfirst!(items)
+        received[key] = is_array ? array(false) : popfirst!(items)
+    end
+    changed, removed = state_changes(state -> update!(x, dx, state), received)
+    map!(
+        for_storing,
+        values(changed),
+    )
+    blocks = Block[value.block for value in values(changed) if value isa Operand]
+    afterwards!(backlog, blocks) do
+        ask(:store_resident, resident, index, changed, removed, owned_outright(changed))
+    end
+    return nothing
+end
+
+for_storing(@nospecialize(value)) = value
+for_storing(a::AbstractArray) = Array(a)
+for_storing(a::AnyTorchArray) = Operand(strided(a))
+
+"The keys of the new arrays that nothing else can reach, which torch need not copy."
+function owned_outright(changed::RuleState)
+    owners = Dict{Block, String}(
+        a.block => key
+        for (key, a) in changed
+        if a isa Operand && a.block.dropped && prod(a.size) == a.block.length
+    )
+    return Any[values(owners)...]
+end

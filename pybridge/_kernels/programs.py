@@ -1,0 +1,196 @@
+"""Running what Julia has traced: as one compiled kernel, or eagerly on a piece at a time."""
+
+import bisect
+import functools
+import itertools
+import logging
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pybridge._kernels import shards
+
+COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
+_PIECES, _SMALLEST_PIECE = 256, 2**15
+_PACK_UP_TO = 2**12  # elements; copying so few costs less than a call of their own
+
+_HOST = torch.device("cpu")
+_log = logging.getLogger("pybridge")
+_uncompiled: set[str] = set()  # the kinds of device whose compiler has failed
+_NO_ARITHMETIC = ("load", "scalar", "cast", "store", "give")
+
+
+class Program:
+    """A line is ``operation dtype arguments...``, and an argument is an earlier line's number.
+
+    ``load`` and ``scalar`` take an input's number instead, and ``store`` an operand's and a line's.
+    """
+
+    def __init__(self, text: str, device: torch.device) -> None:
+        lines = [line.split() for line in text.splitlines()]
+        if device.type == "mps":  # which has no such type
+            lines = [[word.replace("float64", "float32") for word in line] for line in lines]
+        self.device = device
+        self.written = [int(line[2]) for line in lines if line[0] == "store"]
+        self._scalars = [getattr(torch, line[1]) for line in lines if line[0] == "scalar"]
+        self.eager = _function(lines)
+        self._is_worth_fusing = (
+            sum(line[0] not in _NO_ARITHMETIC for line in lines) > 2
+            and "complex" not in text  # Inductor writes no code for those
+            and device.type != "meta"
+        )
+        self._compiled: Callable[..., bool] | None = None
+
+    def scalars(self, values: list[Any], device: torch.device) -> list[torch.Tensor]:
+        return [
+            torch.scalar_tensor(value, dtype=dtype, device=device)
+            for value, dtype in zip(values, self._scalars, strict=True)
+        ]
+
+    def run_fused(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
+        """Whether it could. If not, nothing was written."""
+        if not self._is_worth_fusing or self.device.type in _uncompiled:
+            return False
+        least = COMPILE_FROM if self._compiled is None and self.device.type == "cpu" else 2
+        if operands[0].numel() < least or any(x.stride() != (1,) for x in operands):
+            return False
+        storages = [id(x.untyped_storage()) for x in operands]
+        if any(storages.count(storages[i]) > 1 for i in self.written):
+            return False  # torch cannot compile a write to one of two views, at any size
+        if self._compiled is None:
+            _announce()
+            self._compiled = _compile(self.eager)
+        try:
+            # Detached, or torch would compile again for each rank of their bases.
+            return self._compiled([x.detach() for x in operands], scalars)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            _uncompiled.add(self.device.type)
+            _log.warning(
+                "pybridge: torch.compile failed, so updates on %s run unfused, several times "
+                "slower. The CPU needs a C++ compiler, and a GPU needs Triton. torch said: %s",
+                self.device.type,
+                str(error).strip().partition("\n")[0],
+            )
+            return False
+
+
+_program = functools.lru_cache(maxsize=1024)(Program)
+
+
+@functools.cache
+def _announce() -> None:
+    _log.warning(
+        "pybridge: compiling an update into one kernel. That takes up to a minute the first "
+        "time, and torch keeps the result on disk."
+    )
+
+
+def _function(lines: list[list[str]]) -> Callable[..., Any]:
+    """``f(operands, scalars)``. torch.fx writes code that drops each value after its last use."""
+    graph = torch.fx.Graph()
+    inputs = {"load": graph.placeholder("operands"), "scalar": graph.placeholder("scalars")}
+    values: list[torch.fx.Node] = []
+    stores, result = [], None
+    for op, dtype, *words in lines:
+        args = [int(word) for word in words]
+        if op == "store":
+            # A value that is an operand's own memory could be overwritten by another store.
+            is_view = lines[args[1]][0] in ("load", "real", "imag")
+            many = sum(line[0] == "store" for line in lines) > 1
+            value = values[args[1]]
+            stores.append(
+                (args[0], graph.call_method("clone", (value,)) if is_view and many else value)
+            )
+        elif op == "give":
+            result = values[args[0]]
+        elif op in (*inputs, "cast"):
+            value = (
+                values[args[0]]
+                if op == "cast"
+                else graph.call_method("__getitem__", (inputs[op], args[0]))
+            )
+            values.append(
+                value if op == "scalar" else graph.call_method("to", (value, getattr(torch, dtype)))
+            )
+        else:
+            values.append(graph.call_function(getattr(torch, op), tuple(values[i] for i in args)))
+    for position, value in stores:
+        target = graph.call_method("__getitem__", (inputs["load"], position))
+        graph.call_method("copy_", (target, value))
+    graph.output(result)
+    return torch.fx.GraphModule(torch.nn.Module(), graph).forward
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
+    def fused(operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
+        # Where the compiler is turned off, this would otherwise make whole-size temporaries.
+        if not torch.compiler.is_compiling():
+            return False
+        function(operands, scalars)
+        return True
+
+    # torch keeps compiled versions, and limits their number, for each code object.
+    own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
+    return torch.compile(own, dynamic=True)
+
+
+def _operands(loop: list[Any]) -> list[torch.Tensor]:
+    """`loop` has a shape, and for each operand a tensor, strides (None if flat) and an offset."""
+    return [
+        loop[i].as_strided(loop[0], loop[i + 1] or (1,), loop[i + 2]) for i in range(1, len(loop), 3)
+    ]
+
+
+def _pieces(operands: list[torch.Tensor], most: int = 0) -> Iterator[list[torch.Tensor]]:
+    shape = operands[0].shape
+    most = most or max(_SMALLEST_PIECE, shape.numel() // _PIECES)
+    if shape.numel() <= most:
+        yield operands
+    elif (row := math.prod(shape[1:])) > most:
+        for i in range(shape[0]):
+            yield from _pieces([x[i] for x in operands], most)
+    else:
+        yield from map(list, zip(*(x.split(most // row) for x in operands), strict=True))
+
+
+@torch.no_grad()
+def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
+    """Run one program over each of `loops`, which share no memory."""
+    program = _program(text, loops[0][1].device)
+    # A scalar on the host becomes an argument of a device's compiled kernel, with no copy.
+    on = functools.cache(functools.partial(program.scalars, scalars))
+
+    def run(operands: list[torch.Tensor]) -> None:
+        if not program.run_fused(operands, on(_HOST)):
+            for piece in _pieces(operands):
+                program.eager(piece, on(program.device))
+
+    small = []
+    for operands in map(_operands, loops):
+        if operands[0].ndim == 1 and len(operands[0]) <= _PACK_UP_TO:
+            small.append(operands)
+        else:
+            run(operands)
+    while small:
+        lengths = [len(operands[0]) for operands in small]
+        count = bisect.bisect(list(itertools.accumulate(lengths)), _SMALLEST_PIECE)
+        columns, small = list(zip(*small[:count], strict=True)), small[count:]
+        packed = [torch.cat(column) if count > 1 else column[0] for column in columns]
+        run(packed)
+        for i in program.written if count > 1 else ():
+            torch._foreach_copy_(columns[i], packed[i].split(lengths[:count]))
+
+
+def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, number: int) -> Any:
+    """The torch function `name` of all the program's values, over all ranks of sharding `number`."""
+    operands = _operands(loop)
+    program, reduce = _program(text, operands[0].device), getattr(torch, name)
+    inputs, is_empty = program.scalars(scalars, program.device), 0 in loop[0]
+    if is_empty:  # this rank's shard, which has only to give a result of the right type
+        operands = [x.new_ones(1) for x in operands]
+    partials = [reduce(program.eager(x, inputs).expand(x[0].shape)) for x in _pieces(operands)]
+    total = reduce(torch.stack(partials)) if partials[1:] else partials[0]
+    return (reduce(shards.gathered(total, is_empty, number)) if number else total).item()

@@ -1,0 +1,94 @@
+"""The tensors under Julia's `TorchArray`s, and the operations on them that are not elementwise."""
+
+import functools
+from typing import Any
+
+import torch
+
+from pybridge._kernels import shards
+from pybridge._memory.moving import check_memory, is_dense
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Of its storage. Julia only compares these, so one that has no memory gets a made-up one."""
+    storage = tensor.untyped_storage()
+    return (storage._cdata << 16) % 2**62 if tensor.is_meta else storage.data_ptr()
+
+
+def outline(tensor: Any) -> tuple[Any, ...]:
+    """What `from_outline` in `torch_array.jl` takes."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"a TorchArray wraps a torch tensor, not a {type(tensor).__name__}. "
+            "Convert it with torch.as_tensor. A .grad is None until backward has reached it."
+        )
+    local, sharding = shards.local_part(tensor) if shards.is_dtensor(tensor) else (tensor, 0)
+    if not is_dense(local) or local.is_quantized or local.is_conj() or local.is_neg():
+        raise ValueError(
+            "a TorchArray wraps an ordinary dense tensor. Make this one so, with to_dense(), "
+            "dequantize(), resolve_conj() or resolve_neg()."
+        )
+    # Detached, so that it holds no graph, and `p.data = ...` cannot change it.
+    local = local.detach()
+    if not (address := _address(local)):
+        check_memory(local, "this tensor")
+    strides = torch.empty(tensor.shape, device="meta").stride() if sharding else local.stride()
+    held = sharding and local.numel()
+    form = _form(local.dtype, local.device, sharding, held, tensor.shape, strides)
+    return form, local, address, local.storage_offset()
+
+
+@functools.lru_cache(maxsize=4096)
+def _form(
+    dtype: torch.dtype, device: torch.device, sharding: int, held: int, shape: Any, strides: Any
+) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return " ".join(map(str, (name, device, dtype.itemsize, sharding, held, *shape, *strides)))
+
+
+def new_block(device: str, dtype: str, length: int, initial: Any) -> tuple[torch.Tensor, int]:
+    with torch.inference_mode(False):  # or it could not be written outside that mode
+        tensor = torch.empty(length, dtype=getattr(torch, dtype), device=device)
+        return tensor if initial is None else tensor.fill_(initial), _address(tensor)
+
+
+def tensor_of(
+    block: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, number: int
+) -> torch.Tensor:
+    if number:
+        return shards.assembled(block, offset, number)
+    return block.as_strided(shape, strides, offset).detach()
+
+
+def on_host(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    return tensor.to("cpu", getattr(torch, dtype))
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    # On the CPU, Julia's array may be a handle on the same memory.
+    may_overlap = target.is_cpu and source.is_cpu and not source.untyped_storage().resizable()
+    is_borrowed = may_overlap and not target.untyped_storage().resizable()
+    target.copy_(source.clone() if is_borrowed else source)
+
+
+def draw_into(target: torch.Tensor, method: str, seed: int) -> None:
+    generator = None if target.is_meta else torch.Generator(target.device).manual_seed(seed)
+    getattr(target, method)(generator=generator)
+
+
+def reduce_into(target: torch.Tensor, source: torch.Tensor, name: str, axes: list[int]) -> None:
+    if name in ("sum", "prod") and source.dtype in (torch.float16, torch.bfloat16):
+        source = source.float()
+    for axis in axes:
+        source = getattr(torch, name)(source, axis, keepdim=True)
+    target.copy_(source)
+
+
+def multiply_into(
+    target: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: Any, beta: Any, dtype: str
+) -> None:
+    """Julia's `mul!`. The axes are reversed, so the factors change places."""
+    rows, a, b = (torch.atleast_2d(x).to(getattr(torch, dtype)) for x in (target, a, b))
+    rows.addmm_(b, a, alpha=alpha, beta=beta)
+    if rows.dtype != target.dtype:
+        target.copy_(rows.view(target.shape))
