@@ -73,6 +73,29 @@ def agree(rank):
     return result
 
 
+def beside_a_device(rank):
+    """A model on the CPU, where torch has an accelerator with a back end of its own."""
+    import python_device
+
+    distributed.Backend.default_device_backend_map[python_device.NAME] = "gloo"
+    objective = pybridge.Objective(new_model(rank), loss)
+    return objective(DATA.chunk(2)[rank]), distributed.get_backend_config()
+
+
+def on_gpus(rank):
+    """Only the model says which device is this rank's, until the script chooses the other."""
+    device = torch.device("cuda", rank)
+    x = DATA.chunk(2)[rank]
+    losses = [pybridge.Objective(new_model(rank), loss)(x)]
+    for staged in (True, False):
+        objective = pybridge.Objective(new_model(rank).to(device), loss, staged=staged)
+        losses.append(objective(x.to(device)))
+    followed = torch.cuda.current_device()
+    torch.cuda.set_device(1)
+    pybridge.Objective(new_model(rank).to(device), loss)
+    return losses, followed, torch.cuda.current_device()
+
+
 def fail(rank):
     errors = [
         caught(lambda: pybridge.Objective(new_model(0, width=4 + rank), loss)),
@@ -89,6 +112,6 @@ def fail(rank):
 if __name__ == "__main__":
     case, folder = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    torch.save({"agree": agree, "fail": fail}[case](rank), Path(folder, str(rank)))
+    torch.save(globals()[case](rank), Path(folder, str(rank)))
     if case == "fail" and rank == 1:
         os._exit(0)  # with no goodbye, as if killed

@@ -1,4 +1,4 @@
-"""Two gloo ranks on loopback, under torchrun."""
+"""Two ranks on loopback, under torchrun."""
 
 import socket
 import sys
@@ -27,6 +27,27 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path):
     assert len(alone["steps"].unique()) > 1, "the line search had choices to make"
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-12)
+
+
+def joined_loss():
+    return pytest.approx(rank_script.loss(rank_script.new_model(0), rank_script.DATA).item())
+
+
+@pytest.mark.slow
+@pytest.mark.no_julia
+def test_the_host_has_a_back_end_beside_an_accelerators(tmp_path):
+    if not hasattr(torch._C, "_acc"):
+        pytest.skip("this torch cannot define a device in Python")
+    assert on_two_ranks("beside_a_device", tmp_path) == [(joined_loss(), "cpu:gloo,toy:gloo")] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.no_julia
+def test_each_rank_takes_its_models_device_unless_the_script_chose_one(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    losses = [joined_loss()] * 3
+    assert on_two_ranks("on_gpus", tmp_path) == [(losses, 0, 1), (losses, 1, 1)]
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ class Ranks(Alone):
         except Exception as error:
             self._gather(f"{type(error).__name__}: {error}")
             raise
+        _make_current(bound.flat.device)
         described = self._gather(_describe(bound))
         for rank, theirs in enumerate(described):
             if isinstance(theirs, str):
@@ -112,6 +113,12 @@ class Ranks(Alone):
         return list(tail.real.tolist())
 
 
+def _make_current(device: torch.device) -> None:
+    """NCCL gathers objects on the current device, which is the first one until a script sets it."""
+    if device.index and (module := torch.get_device_module(device)).current_device() == 0:
+        module.set_device(device)
+
+
 def _describe(bound: Bound) -> list[tuple[Any, ...]]:
     tensors = [*bound.model.named_parameters(), *bound.model.named_buffers()]
     return [("the flat vectors' dtype", str(bound.storage.data.dtype))] + [
@@ -128,8 +135,7 @@ def join_ranks(wanted: Any) -> Alone:
     if wanted is None or wanted is True:
         launched = all(name in os.environ for name in _LAUNCHER_VARIABLES)
         if launched and not distributed.is_initialized():
-            # For each device type, torch picks the back end: gloo for the CPU, NCCL for CUDA.
-            distributed.init_process_group()
+            distributed.init_process_group(_backends())
             atexit.register(_leave)
         if not distributed.is_initialized():
             if wanted is None:
@@ -145,6 +151,15 @@ def join_ranks(wanted: Any) -> Alone:
             f"not {wanted!r}."
         )
     return Ranks(wanted) if wanted.size() > 1 else Alone()
+
+
+def _backends() -> str:
+    """gloo, and the accelerator's own. torch's default is the latter alone, even for CPU models."""
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    own = device and distributed.Backend.default_device_backend_map.get(device.type)
+    if device and own and distributed.is_backend_available(own):
+        return f"cpu:gloo,{device.type}:{own}"
+    return "gloo"
 
 
 def _leave() -> None:
