@@ -139,7 +139,7 @@ end
 # Each allocator's failure trims the other's cache.
 
 function PyBridge.empty_pool(::CUDABackend)
-    Runtime.task_local_state() === nothing || CUDA.reclaim()
+    Runtime.task_local_state() === nothing || trim_pool()
     return nothing
 end
 
@@ -153,7 +153,10 @@ if isdefined(Runtime, :register_reclaimable!)
     struct TorchCache <: Runtime.Reclaimable end
     Runtime.purge!(::TorchCache) = empty_torch_cache()
     hook_into_allocator() = Runtime.register_reclaimable!(TorchCache())
+    # The default level would also drop the task's random generators, and so their seeds.
+    trim_pool() = CUDA.reclaim(Runtime.RECLAIM_GC)
 else
+    trim_pool() = CUDA.reclaim()
     hook_into_allocator() = push!(Runtime.reclaim_hooks, empty_torch_cache)
 end
 
