@@ -20,6 +20,7 @@ _PHRASES = (
     "out of memory",
     "std::bad_alloc",
     "_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",  # cuDNN 9 and cuRAND
 )
 _JULIA_TYPES = ("OutOfMemoryError", "OutOfGPUMemoryError", "MemoryExhaustedError")
 _HEADING = "Memory ran out again after reclaim()."

@@ -1,5 +1,6 @@
 """Running out of memory, and going on."""
 
+import contextlib
 import copy
 import random
 import sys
@@ -48,6 +49,29 @@ def test_other_errors_are_not_retried():
     with pytest.raises(RuntimeError, match="size of tensor"):
         pybridge.retry_on_oom(lambda: attempts.append(1) or torch.ones(2) + torch.ones(3))
     assert attempts == [1]
+
+
+@pytest.mark.no_julia
+@pytest.mark.parametrize(
+    ("status", "attempts"),
+    [
+        ("CUBLAS_STATUS_ALLOC_FAILED", 2),
+        ("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", 2),
+        ("CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", 2),
+        ("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED", 1),
+    ],
+)
+def test_a_librarys_status_is_retried_if_it_is_about_memory(status, attempts):
+    made = []
+
+    def work():
+        made.append(None)
+        if len(made) == 1:
+            raise RuntimeError(f"error: {status}")
+
+    with contextlib.suppress(RuntimeError):
+        pybridge.retry_on_oom(work)
+    assert len(made) == attempts
 
 
 def noisy_model():
