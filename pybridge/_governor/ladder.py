@@ -35,14 +35,16 @@ def in_julia(stage: str) -> int:
 
 
 def _in_use() -> int:
-    return readings.host_signal()() + sum(used for used, _ in readings.device_use().values())
+    on_host, _ = readings.host_use(readings.shared_bytes())
+    return on_host + sum(used for used, _ in readings.device_use().values())
 
 
 def _held() -> int:
     return readings.resident_bytes() + sum(held for _, held in readings.device_use().values())
 
 
-def ladder() -> Reclaimed:
+def ladder(*, pinned_cache: bool = False) -> Reclaimed:
+    """The pressure check leaves the `pinned_cache`, whose refilling it would take for growth."""
     stages = dict.fromkeys(("queues", "julia_minor", "python", "julia_full"), 0)
 
     def climb(stage: str) -> bool:
@@ -69,5 +71,7 @@ def ladder() -> Reclaimed:
     in_julia("caches")  # a GPU package's pool, which torch cannot allocate from
     if readings.device_use():
         readings.accelerator().empty_cache()
+    if pinned_cache:
+        readings.empty_pinned_cache()
     readings.trim_host()
     return Reclaimed(freed_bytes, stages | {"caches": max(before - _held(), 0)})

@@ -1,5 +1,6 @@
-"""How much memory this process may really have: the RAM, a cgroup's limit, or an rlimit."""
+"""How much memory this process may really have: of the host's, and of a device's."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,20 @@ def host_limit() -> Limit:
     memory = psutil.virtual_memory()
     limits = [Limit(memory.total, memory.available), *cgroup_limits(), *_rlimits()]
     return Limit(min(x.capacity for x in limits), max(min(x.room for x in limits), 0))
+
+
+def device_limit(reserved: int, free: int, total: int, fraction: float) -> tuple[int, int]:
+    """The use at which torch's allocator fails, and the `fraction` of the device that is its."""
+    capacity = int(total * fraction)
+    return min(reserved + free, capacity), capacity
+
+
+def shared_room() -> int:
+    """What is left for a DataLoader's batches on Linux. A container may have only 64 MiB."""
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return sys.maxsize
 
 
 def _rlimits() -> Iterator[Limit]:

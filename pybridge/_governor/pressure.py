@@ -122,7 +122,7 @@ def reclaim() -> Reclaimed:
     This takes a full collection or more, so keep it out of the training step. It starts neither
     Julia nor a device.
     """
-    result = ladder()
+    result = ladder(pinned_cache=True)
     if _governor is not None:
         _governor.start_afresh()
     return result

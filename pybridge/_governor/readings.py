@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Any
 
 import psutil
 
-from pybridge._governor.limits import host_limit
+from pybridge._governor.limits import device_limit, host_limit, shared_room
 from pybridge._governor.policy import Reading
 
 _LIMIT_LIFETIME = 0.25  # seconds; a limit costs far more to read than the use does
+_SHARED = "host (shared)"
 _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -41,6 +43,16 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def shared_bytes() -> int:
+    """The shared pages that this process has touched, such as a DataLoader worker's batches."""
+    try:
+        with open("/proc/self/status", "rb", buffering=0) as file:
+            found = re.search(rb"\nRssShmem:\s*(\d+)", file.read(2**14))
+    except OSError:  # not Linux
+        return 0
+    return 1024 * int(found[1]) if found else 0
+
+
 def _allocated_bytes() -> int:
     info = _libc.mallinfo2()
     return int(info.mapped + info.in_heaps)
@@ -57,11 +69,13 @@ def _malloc_sees(allocate: Callable[[int], object]) -> bool:
     return _allocated_bytes() - before > size // 2
 
 
-def host_signal() -> Callable[[], int]:
-    """Bytes allocated if they can be counted, because resident size does not fall on a free."""
+def host_use(shared: int) -> tuple[int, bool]:
+    """Bytes allocated or `shared`, and True; or resident size, which does not fall on a free."""
     torch = loaded_torch()
     allocate = torch.UntypedStorage if torch else bytes
-    return _allocated_bytes if _malloc_sees(allocate) else resident_bytes
+    if _malloc_sees(allocate):
+        return _allocated_bytes() + shared, True
+    return resident_bytes(), False
 
 
 def trim_host() -> None:
@@ -97,16 +111,19 @@ def accelerator() -> Any:
     torch = loaded_torch()
     try:
         kind = torch and torch.accelerator.current_accelerator()
-    except RuntimeError:  # how torch 2.6 says that there is none
+        module = kind and torch.get_device_module(kind)
+        if kind and kind.type == "mps":  # its own functions would all start Metal
+            return module if torch._C._accelerator_isAllocatorInitialized() else None
+        return module if module and module.is_initialized() else None
+    except (AttributeError, RuntimeError):  # there is none, or this torch cannot say
         return None
-    module = kind and torch.get_device_module(kind)
-    started = getattr(module, "is_initialized", None)
-    return module if started and started() else None
 
 
 def device_use() -> dict[int, tuple[int, int]]:
     """Bytes allocated and reserved, on each device where torch has reserved any."""
     module = accelerator()
+    if hasattr(module, "driver_allocated_memory"):
+        return {0: (module.current_allocated_memory(), module.driver_allocated_memory())}
     if not hasattr(module, "mem_get_info"):
         return {}
     try:
@@ -118,6 +135,33 @@ def device_use() -> dict[int, tuple[int, int]]:
         for index, counts in enumerate(stats)
         if counts.get("reserved_bytes.all.current")
     }
+
+
+def free_and_total(index: int) -> tuple[int, int]:
+    """What the driver says of a device in `device_use`."""
+    module = accelerator()
+    if hasattr(module, "driver_allocated_memory"):
+        total = module.recommended_max_memory()
+        return max(total - module.driver_allocated_memory(), 0), total
+    free, total = module.mem_get_info(index)
+    return free, total
+
+
+def _allowed_fraction(index: int) -> float:
+    read = getattr(accelerator(), "get_per_process_memory_fraction", None)
+    return float(read(index)) if read else 1.0
+
+
+def pinned_bytes() -> int:
+    """torch's page-locked blocks, the cached ones too: before 2.13 it miscounts those in use."""
+    read = getattr(accelerator(), "host_memory_stats_as_nested_dict", None)
+    return int(read().get("allocated_bytes", {}).get("current", 0)) if read else 0
+
+
+def empty_pinned_cache() -> None:
+    if pinned_bytes():
+        torch = loaded_torch()
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
 
 
 class Gauges:
@@ -133,18 +177,28 @@ class Gauges:
             self._limits.clear()
             self._expiry = now + _LIMIT_LIFETIME
 
-        signal = host_signal()
-        used, exact = signal(), signal is not resident_bytes
-        name = "host" if exact else "host (resident)"
-        if name not in self._limits:
+        shared, pinned = shared_bytes(), pinned_bytes()
+        used, exact = host_use(shared)
+        # Each pool's use, and whether that falls on a free. The parts get readings of their own
+        # because shared memory has a lower limit, and the pinned cache hides a free.
+        pools = {"host" if exact else "host (resident)": (used, exact)}
+        if shared:
+            pools[_SHARED] = shared, True
+        if pinned:
+            pools["host (pinned)"] = pinned, False
+        if not pools.keys() <= self._limits.keys():
             capacity, room = host_limit()
-            self._limits[name] = used + room, capacity
-        readings = {name: Reading(used, *self._limits[name], exact)}
+            for name, (used, _) in pools.items():
+                left = min(room, shared_room()) if name == _SHARED else room
+                self._limits[name] = used + left, capacity
+        readings = {
+            name: Reading(used, *self._limits[name], exact) for name, (used, exact) in pools.items()
+        }
 
         for index, (allocated, reserved) in device_use().items():
             name = f"device {index}"
             if name not in self._limits:
-                free, total = accelerator().mem_get_info(index)
-                self._limits[name] = reserved + free, total
+                fraction = _allowed_fraction(index)
+                self._limits[name] = device_limit(reserved, *free_and_total(index), fraction)
             readings[name] = Reading(allocated, *self._limits[name])
         return readings

@@ -29,7 +29,7 @@ def device_uses(census: Census) -> list[DeviceUse]:
     rows = [row("cpu", on_host, 0, readings.resident_bytes() - on_host, None)]
     for index, (allocated, reserved) in readings.device_use().items():
         kind = readings.loaded_torch().accelerator.current_accelerator().type
-        free, total = readings.accelerator().mem_get_info(index)
+        free, total = readings.free_and_total(index)
         others = _other_processes(index) if kind == "cuda" else None
         rest = total - free - reserved
         rows.append(row(f"{kind}:{index}", allocated, reserved - allocated, rest, others))
