@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pybridge._governor.budget import format_bytes
 from pybridge._governor.pressure import reclaim
+from pybridge._governor.readings import loaded_torch
 from pybridge._ownership import stats
 from pybridge._report.report import Report, report
 
@@ -41,6 +42,10 @@ class LeakCheck:
 
 
 def _settled() -> tuple[Report, dict[str, int]]:
+    torch = loaded_torch()
+    if torch and torch.cuda.is_initialized():
+        # The first matrix product on each stream and thread allocates one, which torch keeps.
+        torch._C._cuda_clearCublasWorkspaces()
     reclaim()
     return report(), stats()
 
