@@ -1,12 +1,14 @@
 """The `pybridge` command."""
 
+import os
 import sys
 from pathlib import Path
 
 import pytest
-from children import ROOT, python_host, run, run_python
+from children import ROOT, project_with, python_host, run, run_python
 
 from pybridge._hosts.locate import find_julia
+from pybridge._setup import doctor
 
 
 @pytest.fixture
@@ -103,3 +105,33 @@ def test_doctor_names_each_fault(bare):
     output = pybridge_command("doctor", env=bare | {"PYBRIDGE_BUDGET": "big"}, status=1).stdout
     assert "FAULT Julia       found no Julia" in output
     assert "FAULT settings    PYBRIDGE_BUDGET cannot be 'big'" in output
+
+
+@pytest.mark.no_julia
+def test_doctor_names_a_cuda_library_that_is_loaded_from_two_places(tmp_path):
+    (tmp_path / "link").symlink_to("/wheel")
+    paths = [
+        *("/wheel/libcublasLt.so.12", "/artifact/libcublasLt.so.12.9.1.4"),
+        *("/wheel/libcudart.so.12", "/artifact/libcudart.so.13"),  # two names
+        *("/wheel/libcufft.so.11", f"{tmp_path}/link/libcufft.so.11"),  # one file
+        *("/wheel/libcurl.so.4", "/artifact/libcurl.so.4"),
+    ]
+    assert doctor._loaded_twice(paths) == ["libcublasLt.so.12 in /artifact and /wheel"]
+
+
+@pytest.mark.slow
+def test_doctor_sees_the_libraries_of_both_languages(monkeypatch, tmp_path):
+    (tmp_path / "Broken.jl").write_text('__precompile__(false)\nerror("no such symbol")')
+    monkeypatch.setenv("JULIA_LOAD_PATH", f"{tmp_path}{os.pathsep}")
+    monkeypatch.setenv("PYBRIDGE_HOST", "direct")
+    loaded = " ".join(doctor._libraries_beside_torch("SuiteSparse_jll"))
+    assert "torch_cpu" in loaded and "libcholmod" in loaded
+    assert doctor._libraries_beside_torch("Absent") == []
+    with pytest.raises(doctor._Caution, match=r"(?s)does not load beside torch.*no such symbol"):
+        doctor._libraries_beside_torch("Broken")
+
+
+@pytest.mark.gpu
+def test_doctor_loads_cuda_jl_beside_torch():
+    output = pybridge_command("doctor", env=project_with("CUDA")).stdout
+    assert "no library is loaded twice" in output or "each load their own copy" in output

@@ -1,10 +1,13 @@
 """`pybridge doctor`: what would be used, and whether it works."""
 
 import importlib.metadata
+import os
 import platform
+import re
 import runpy
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pybridge import __version__
 from pybridge._errors import SetupError
@@ -15,6 +18,17 @@ from pybridge._hosts import libjulia
 from pybridge._hosts.locate import Julia, find_julia, inspect_julia, package_folder
 from pybridge._hosts.start import choose_host
 from pybridge._setup.install import try_round_trip
+
+# The loader knows a library by this much of its file's name.
+_CUDA_LIBRARY = re.compile(
+    r"lib(cu(blas|dart|dnn|fft|pti|rand|solver|sparse)|nv(JitLink|rtc))\w*\.so\.\d+"
+)
+_LIST_LIBRARIES = """
+import sys, torch, pybridge
+package = sys.argv[1]
+if pybridge.seval(f'Base.find_package("{package}") !== nothing'):
+    pybridge.seval(f"import {package}; foreach(println, Base.Libc.Libdl.dllist())")
+"""
 
 
 class _Caution(Exception):
@@ -81,6 +95,39 @@ def _clashes() -> str:
     return "none found"
 
 
+def _libraries_beside_torch(package: str) -> list[str]:
+    """What a child process has loaded after torch and a Julia `package`; nothing if it lacks it."""
+    command = [sys.executable, "-P", "-c", _LIST_LIBRARIES, package]
+    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+    if done.returncode != 0:
+        raise _Caution(f"{package}.jl does not load beside torch:\n{done.stderr.strip()[-2000:]}")
+    return done.stdout.splitlines()
+
+
+def _loaded_twice(paths: Iterable[str]) -> list[str]:
+    """Each CUDA library that has one name and several files, with their folders."""
+    folders: dict[str, set[str]] = {}
+    for path in paths:
+        if name := _CUDA_LIBRARY.match(os.path.basename(path)):
+            folders.setdefault(name[0], set()).add(os.path.dirname(os.path.realpath(path)))
+    return [f"{name} in {' and '.join(sorted(at))}" for name, at in folders.items() if len(at) > 1]
+
+
+def _cuda_jl() -> str:
+    import torch
+
+    if torch.version.cuda is None or sys.platform != "linux":
+        return "not checked, since this is no CUDA build of torch for Linux"
+    paths = _libraries_beside_torch("CUDA")
+    if twice := _loaded_twice(paths):
+        raise _Caution(
+            "torch and CUDA.jl each load their own copy of these, and one's libraries may call "
+            "the other's. Unless both are of one CUDA release, run "
+            f'`CUDA.set_runtime_version!(v"{torch.version.cuda}")` in Julia.\n' + "\n".join(twice)
+        )
+    return "no library is loaded twice beside torch" if paths else "not in Julia's project"
+
+
 def _round_trip() -> str:
     if not try_round_trip({}):
         raise SetupError("it failed; the reason is above. `pybridge setup` may mend it.")
@@ -95,6 +142,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "devices": _devices,
     "settings": _settings,
     "clashes": _clashes,
+    "CUDA.jl": _cuda_jl,
     "round trip": _round_trip,
 }
 
