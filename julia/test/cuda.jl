@@ -20,7 +20,64 @@ end
 
 torch.cuda.set_stream(torch.cuda.Stream())
 
+pyrun(
+    """
+import pybridge, torch
+
+def total(t):
+    return t.sum().item()
+
+def write_late(t, value):
+    torch.cuda._sleep(200_000_000)
+    t.fill_(value)
+
+def visit(t, value, julia):
+    write_late(t, value)
+    seen = julia() if callable(julia) else pybridge.seval(julia)
+    return seen, total(t)
+""",
+)
+
+const SHARED = Ref{Any}()
+
+write_late(A, value) = (stall_julia(); fill!(A, value); nothing)
+read_then_negate() = (seen = only(Array(SHARED[])); write_late(SHARED[], -seen); seen)
+
 @testset "CUDA" begin
+    # Each read depends on one crossing's fence, so these come first, while nothing else is shared.
+    # Only the later rounds can fail: in the first, compiling kernels outlasts the stalls.
+    @testset "each fence orders a read after a late write: round $round" for round in 1:3
+        @scope begin
+            total, torch_writes, visit = pyvalue.(("total", "write_late", "visit"))
+            t = torch.zeros(1; device = "cuda")
+            torch_writes(t, 1)
+            A = SHARED[] = borrow(t)
+            @test Array(A) == [1] # the borrow
+            write_late(A, 2)
+            @test total(t) == 2 # into Python
+            torch_writes(t, 3)
+            @test Array(A) == [3]                              # and back
+            @test visit(t, 4, read_then_negate) == (4, -4)     # into Julia, and back
+            @test visit(t, 5, "read_then_negate()") == (5, -5) # by `seval`
+            write_late(A, 6)
+            release!(A)
+            @test total(t) == 6 # the release
+            B = CUDA.zeros(Float32, 1)
+            write_late(B, 7)
+            @test total(B) == 7 # the loan
+            PyBridge.stats()    # ends it
+            torch_writes(B, 8)
+            @test Array(B) == [8] # back from the call that made the only loan
+            nothing
+        end
+        PyBridge.reclaim()
+    end
+
+    @testset "reclaim keeps CUDA.jl's random seed" begin
+        draw(between) = (CUDA.seed!(1); between(); Array(CUDA.rand(Float32, 4)))
+        @test draw(PyBridge.reclaim) == draw(Returns(nothing))
+    end
+
     @testset "borrow shares memory, and waits for torch" begin
         t = torch.zeros(2, 3; device = "cuda")
         stall_torch()

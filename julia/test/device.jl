@@ -32,6 +32,10 @@ function PyBridge.device_array(backend::LoggingBackend, layout, last_alias)
     return array, LoggedHold(array, backend.log)
 end
 
+const DEVICE_LOG = Symbol[]
+
+note_julia(fails::Bool) = (push!(DEVICE_LOG, :julia_runs); fails && error("no good"))
+
 @testset "device memory" begin
     on_device(; kwargs...) = fixtures.Producer(; device_type = 12, kwargs...)
 
@@ -42,18 +46,58 @@ end
         end
     end
 
-    log = Symbol[]
+    log = empty!(DEVICE_LOG)
     PyBridge.BACKEND[] = LoggingBackend(log)
     try
         @testset "calls are fenced while it is shared, and a scope gives it back" begin
             producer, nothing_much = on_device(), builtins.int
             @scope begin
                 @test borrow(producer) isa LoggedArray
+                empty!(log)
                 nothing_much()
                 nothing
             end
             @test producer.deleted == 1
             @test log == [:python_waits, :julia_waits, :before_reuse]
+        end
+
+        @testset "each way into Julia is fenced, there and back, after an error too" begin
+            script = tempname()
+            pybind("note_julia", note_julia)
+            pybind("script", script)
+            pyrun("import pybridge")
+            for fails in (false, true)
+                write(script, "note_julia($fails)")
+                for code in (
+                        "note_julia($(titlecase(string(fails))))",
+                        "pybridge.seval('note_julia($fails)')",
+                        "pybridge.include(script)",
+                    )
+                    @scope begin
+                        borrow(on_device())
+                        exec = builtins.exec
+                        empty!(log)
+                        if fails
+                            @test_throws "no good" exec(code, NAMESPACE)
+                        else
+                            exec(code, NAMESPACE)
+                        end
+                        visit = [:julia_waits, :julia_runs, :python_waits]
+                        @test log == [:python_waits; visit; :julia_waits]
+                        nothing
+                    end
+                end
+            end
+            pyrun("del note_julia")
+        end
+
+        @testset "a call that shares the first device memory is fenced on its return" begin
+            producer, held = on_device(), Ref{LoggedArray}()
+            share() = (held[] = PyBridge.keep(borrow(producer)); empty!(log); nothing)
+            @scope pyvalue("lambda f: f()")(share)
+            @test_broken log == [:python_waits, :julia_waits]
+            release!(held[])
+            @test producer.deleted == 1
         end
 
         @testset "an alias keeps it past a release, and may go on any thread" begin

@@ -25,19 +25,33 @@ def side_stream():
     torch.cuda.synchronize()
 
 
-def test_the_fences_order_two_streams():
+def sees_a_late_write(writer, reader, fence):
+    """Whether `reader` gets what `writer` has been asked to write, with `fence` between them."""
+    value, seen = torch.zeros(2, 1, device="cuda")
+    for written in (1, 2):  # a kernel's first launch loads it, which waits for every stream
+        torch.cuda.synchronize()
+        with torch.cuda.stream(writer):
+            torch.cuda._sleep(STALL)
+            value.fill_(written)
+        fence()
+        with torch.cuda.stream(reader):
+            seen.copy_(value)
+    torch.cuda.synchronize()
+    return seen.item() == 2
+
+
+@pytest.mark.parametrize("waiter", ["julia", "torch", "earlier"])
+def test_a_fence_orders_two_streams_that_race_without_it(waiter):
     streams = runpy.run_path(ROOT / "julia/python/streams.py")
-    other, device = torch.cuda.Stream(), torch.cuda.current_device()
-    values = torch.zeros(1000, device="cuda")
-    torch.cuda._sleep(STALL)
-    values += 1
-    ours = streams["julia_waits"](device, other.cuda_stream)
-    with torch.cuda.stream(other):
-        values *= 3
-        torch.cuda._sleep(STALL)
-        values += 1
-    streams["torch_waits"](device, other.cuda_stream, ours)
-    assert values.sum().item() == 4000
+    ours, julia, earlier = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    where = torch.cuda.current_device(), julia.cuda_stream
+    writer, reader, fence = {
+        "julia": (ours, julia, lambda: streams["julia_waits"](*where)),
+        "torch": (julia, ours, lambda: streams["torch_waits"](*where)),
+        "earlier": (julia, earlier, lambda: streams["torch_waits"](*where, earlier)),
+    }[waiter]
+    assert not sees_a_late_write(writer, reader, lambda: None)
+    assert sees_a_late_write(writer, reader, fence)
 
 
 @pytest.mark.parametrize("staged", [True, False])
@@ -85,3 +99,13 @@ def test_a_real_out_of_memory_is_survived_if_garbage_caused_it():
     assert (len(held), len(attempts)) == (most, 2)
     with pytest.raises(torch.OutOfMemoryError, match="What holds it"):
         pybridge.retry_on_oom(allocate)
+
+
+def test_a_cublas_workspace_is_no_leak_and_hides_none():
+    x, kept = torch.ones(64, 64, device="cuda"), []
+    torch._C._cuda_clearCublasWorkspaces()  # streams are reused, with their workspaces
+    with pybridge.assert_no_leaks():
+        assert (x @ x).sum().item() == 64**3
+    x @ x
+    with pytest.raises(AssertionError, match="more is in use on cuda"), pybridge.assert_no_leaks():
+        kept.append(x @ x)
