@@ -13,6 +13,7 @@ import pytest
 from children import (
     PYTHON_HOSTS,
     UNOPTIMISED,
+    own_depot,
     python_host,
     run,
     run_julia,
@@ -212,6 +213,28 @@ def test_output_keeps_its_order_and_its_bytes_through_a_pipe_that_a_thread_drain
     print(b"".join(parts) == b"a\\n\\xff" + (b"x" * 49 + b"y" * 50 + b"\\n") * 4000 + b"b\\n")
     """
     assert run_warm(code, env={"JULIA_NUM_THREADS": 4}, timeout=120).stdout == "True\n"
+
+
+def test_the_loader_can_report_a_precompilation_and_its_failure(tmp_path):
+    for name, body in (("Whole", "const ANSWER = 42"), ("Broken", 'error("a missing part")')):
+        (tmp_path / name / "src").mkdir(parents=True)
+        (tmp_path / name / "src" / f"{name}.jl").write_text(f"module {name}\n{body}\nend")
+        uuid = f"{len(name)}b0e6f2c-8d51-4a37-b6c4-5f1d2a9e7c43"
+        (tmp_path / name / "Project.toml").write_text(f'name = "{name}"\nuuid = "{uuid}"')
+    code = """
+    import sys, pybridge
+    for name in ("Whole", "Broken"):
+        pybridge.seval("p -> (Base.set_active_project(p); push!(LOAD_PATH, p); 0)")(
+            f"{sys.argv[1]}/{name}"
+        )
+        try:
+            print(pybridge.seval(f"using {name}; ANSWER"))
+        except pybridge.JuliaError as error:
+            print(error, file=sys.stderr)
+    """
+    done = run_warm(code, tmp_path, env=own_depot(tmp_path / "depot"))
+    assert done.stdout == "42\n"
+    assert "a missing part" in done.stderr and "SYSTEM" not in done.stderr
 
 
 def test_output_follows_sys_stdout_and_julias_own_redirection(tmp_path):

@@ -95,7 +95,7 @@ note_julia(fails::Bool) = (push!(DEVICE_LOG, :julia_runs); fails && error("no go
             producer, held = on_device(), Ref{LoggedArray}()
             share() = (held[] = PyBridge.keep(borrow(producer)); empty!(log); nothing)
             @scope pyvalue("lambda f: f()")(share)
-            @test_broken log == [:python_waits, :julia_waits]
+            @test log == [:python_waits, :julia_waits]
             release!(held[])
             @test producer.deleted == 1
         end

@@ -60,7 +60,11 @@ const Z = randn(ComplexF32, 4, 3)
             A .* w .+ v' .* Ref(2)
             A .= w
             A .= 3
-            map((a, b) -> a * b > 0 ? min(a, 0.5f0) : a * b < -0.1 ? zero(a) : sign(b), A, B)
+            map(
+                (a, b) -> a * b > 0 ? min(a, 0.5f0) : a * b < -0.1 ? zero(a) : sign(b),
+                A,
+                B,
+            )
             map(_ -> 0.5f0, A)
             map!(a -> clamp(a, -0.5, 0.5), B, A)
             @. sqrt(abs(A)) + exp(B) + log1p(abs(A)) * tanh(B) + cbrt(A) + hypot(A, B)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pybridge._kernels import shards
+from pybridge._kernels.bundles import loops_of
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
 _PIECES, _SMALLEST_PIECE = 256, 2**15
@@ -137,13 +138,6 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
     return torch.compile(own, dynamic=True)
 
 
-def _operands(loop: list[Any]) -> list[torch.Tensor]:
-    """`loop` has a shape, and for each operand a tensor, strides (None if flat) and an offset."""
-    return [
-        loop[i].as_strided(loop[0], loop[i + 1] or (1,), loop[i + 2]) for i in range(1, len(loop), 3)
-    ]
-
-
 def _pieces(operands: list[torch.Tensor], most: int = 0) -> Iterator[list[torch.Tensor]]:
     shape = operands[0].shape
     most = most or max(_SMALLEST_PIECE, shape.numel() // _PIECES)
@@ -159,7 +153,8 @@ def _pieces(operands: list[torch.Tensor], most: int = 0) -> Iterator[list[torch.
 @torch.no_grad()
 def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
     """Run one program over each of `loops`, which share no memory."""
-    program = _program(text, loops[0][1].device)
+    members = [operands for loop in loops for operands in loops_of(loop)]
+    program = _program(text, members[0][0].device)
     # A scalar on the host becomes an argument of a device's compiled kernel, with no copy.
     on = functools.cache(functools.partial(program.scalars, scalars))
 
@@ -169,24 +164,26 @@ def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
                 program.eager(piece, on(program.device))
 
     small = []
-    for operands in map(_operands, loops):
-        if operands[0].ndim == 1 and len(operands[0]) <= _PACK_UP_TO:
+    for operands in members:
+        if operands[0].ndim == 1 and operands[0].numel() <= _PACK_UP_TO:
             small.append(operands)
         else:
             run(operands)
-    while small:
-        lengths = [len(operands[0]) for operands in small]
-        count = bisect.bisect(list(itertools.accumulate(lengths)), _SMALLEST_PIECE)
-        columns, small = list(zip(*small[:count], strict=True)), small[count:]
+    ends = [0, *itertools.accumulate(lengths := [operands[0].numel() for operands in small])]
+    start = 0
+    while start < len(small):
+        stop = bisect.bisect(ends, ends[start] + _SMALLEST_PIECE) - 1
+        columns, count = list(zip(*small[start:stop], strict=True)), stop - start
         packed = [torch.cat(column) if count > 1 else column[0] for column in columns]
         run(packed)
         for i in program.written if count > 1 else ():
-            torch._foreach_copy_(columns[i], packed[i].split(lengths[:count]))
+            torch._foreach_copy_(columns[i], packed[i].split(lengths[start:stop]))
+        start = stop
 
 
 def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, number: int) -> Any:
     """The torch function `name` of all the program's values, over all ranks of sharding `number`."""
-    operands = _operands(loop)
+    [operands] = loops_of(loop)
     program, reduce = _program(text, operands[0].device), getattr(torch, name)
     inputs, is_empty = program.scalars(scalars, program.device), 0 in loop[0]
     if is_empty:  # this rank's shard, which has only to give a result of the right type

@@ -1,12 +1,16 @@
 """The tensors under Julia's `TorchArray`s, and the operations on them that are not elementwise."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
 
 from pybridge._kernels import shards
+from pybridge._kernels.bundles import Bundle
 from pybridge._memory.moving import check_memory, is_dense
+
+_bundles = itertools.count()
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -36,6 +40,13 @@ def outline(tensor: Any) -> tuple[Any, ...]:
     held = sharding and local.numel()
     form = _form(local.dtype, local.device, sharding, held, tensor.shape, strides)
     return form, local, address, local.storage_offset()
+
+
+def outline_of_all(members: list[torch.Tensor]) -> tuple[Any, ...]:
+    """As one vector. Its address is made up, beyond any real one, so that it overlaps nothing."""
+    bundle, first = Bundle(members), members[0]
+    form = _form(first.dtype, first.device, 0, 0, (sum(bundle.lengths),), (1,))
+    return form, bundle, 2**62 + (next(_bundles) % 2**20 << 41), 0
 
 
 @functools.lru_cache(maxsize=4096)

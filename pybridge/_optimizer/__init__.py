@@ -56,9 +56,9 @@ class JuliaOptimizer(torch.optim.Optimizer):
             )
         if not (isinstance(on_device, bool) and isinstance(in_backward, bool)):
             raise TypeError("on_device and in_backward are each True or False.")
-        self._name, own, self._widens, self._step_all, self._step_on_device, self._find_fault = (
-            _gate.request("update_rule", rule, tuple(options))
-        )
+        traits, functions = _gate.request("update_rule", rule, tuple(options))
+        self._name, own, self._widens, self._is_elementwise = traits
+        self._step_all, self._step_on_device, self._find_fault = functions
         self._on_device, self._hooks = on_device, None
         super().__init__(params, own | options)
         if in_backward:
@@ -103,7 +103,14 @@ class JuliaOptimizer(torch.optim.Optimizer):
         states = [self.state[p] for p in parameters]
         with torch.no_grad():
             if self._on_device:
-                self._step_on_device(groups, Resident(parameters, states, self._widens))
+                resident = Resident(
+                    groups,
+                    parameters,
+                    states,
+                    widens=self._widens,
+                    is_elementwise=self._is_elementwise,
+                )
+                self._step_on_device(resident.groups, resident)
             else:
                 self._step_all(groups, Staging(parameters, states, self._widens), is_whole)
 

@@ -1,5 +1,18 @@
 # A rule's broadcasts on a `TorchArray`, as one kernel with no temporaries.
 
+const BY_ELEMENT = Symbol.(split(
+    """
+    Descent Momentum Nesterov RMSProp Rprop Adam Lion RAdam AdaMax OAdam AdaGrad AdaDelta AMSGrad
+    NAdam AdamW AdaBelief WeightDecay SignDecay ClipGrad AccumGrad
+    """,
+))
+
+function PyBridge.acts_by_element(::R) where {R <: AbstractRule}
+    return parentmodule(R) === Optimisers && nameof(R) in BY_ELEMENT
+end
+
+PyBridge.acts_by_element(chain::OptimiserChain) = all(PyBridge.acts_by_element, chain.opts)
+
 function Optimisers._update!(leaf::Optimisers.Leaf, x::TorchArray; grads, params)
     haskey(params, (leaf, x)) ||
         leaf.frozen ||

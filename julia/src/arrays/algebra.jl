@@ -39,7 +39,14 @@ function reduced(
     write_line!(program, :give, "-", line!(program, converted(node, wide)))
     land_before(program.operands)
     total = cross(; landing = true) do
-        ask(:reduce_kernel, String(program.text), program.scalars, loop_of(program), name, place.sharding)
+        ask(
+            :reduce_kernel,
+            String(program.text),
+            program.scalars,
+            loop_of(program),
+            name,
+            place.sharding,
+        )
     end
     return init === nothing ? T(total) : op(init, T(total))
 end
@@ -75,13 +82,7 @@ end
 
 for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, Base.add_sum, 0))
     @eval begin
-        Base.$f(test::Function, a::Reducible; dims = :) = reduced(
-            test,
-            $op,
-            (a,),
-            dims,
-            $empty,
-        )
+        Base.$f(test::Function, a::Reducible; dims = :) = reduced(test, $op, (a,), dims, $empty)
         Base.$f(a::Reducible; dims = :) = $f(identity, a; dims)
     end
 end

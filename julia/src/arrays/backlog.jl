@@ -164,7 +164,8 @@ function program_of(kernel::Kernel)
     program = Program()
     stores = Tuple{Int, Int}[]
     for (target, value) in kernel.stores
-        is_wanted(target.block) && push!(stores, (position!(program, target), line!(program, value)))
+        is_wanted(target.block) &&
+            push!(stores, (position!(program, target), line!(program, value)))
     end
     foreach(store -> write_line!(program, :store, "-", store), stores)
     return program
@@ -181,7 +182,8 @@ function land_group!(queue::Vector{Any})
         end
         taken += 1
         # A temporary must go before the next is allocated, and an action must read what is due.
-        all(block -> entry isa Kernel && block.tensor !== nothing, blocks_of(entry)) || break
+        all(block -> entry isa Kernel && block.tensor !== nothing, blocks_of(entry)) ||
+            break
     end
     isempty(group) || run_group(group)
     for entry in splice!(queue, 1:taken)
@@ -192,7 +194,10 @@ function land_group!(queue::Vector{Any})
 end
 
 blocks_of(action::Action) = action.blocks
-blocks_of(kernel::Kernel) = Block[first(pair).block for pair in [kernel.stores; kernel.loads]]
+blocks_of(kernel::Kernel) = Block[
+    first(pair).block
+    for pair in [kernel.stores; kernel.loads]
+]
 
 "Land the writes that a read of `sources` would otherwise miss."
 function land_before(sources::Vector{Operand})

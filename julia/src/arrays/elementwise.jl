@@ -94,7 +94,12 @@ function store!(
     return dest
 end
 
-write!(dest::TorchArray{T}, @nospecialize(source)) where {T} = write!(dest, T, Reading(size(dest)), Ref{Any}(source))
+write!(dest::TorchArray{T}, @nospecialize(source)) where {T} = write!(
+    dest,
+    T,
+    Reading(size(dest)),
+    Ref{Any}(source),
+)
 
 # The source is in a `Ref`, or the closure would be compiled again for each expression.
 function write!(dest::TorchArray, T::DataType, reading::Reading, source::Ref{Any})

@@ -54,7 +54,12 @@ function loop_of(program::Program)
     size, strides = merged_axes(program.operands)
     loop = Any[Tuple(size)]
     for (a, steps) in zip(program.operands, strides)
-        push!(loop, allocate!(a.block).object, steps == [1] ? nothing : Tuple(steps), a.offset)
+        push!(
+            loop,
+            allocate!(a.block).object,
+            steps == [1] ? nothing : Tuple(steps),
+            a.offset,
+        )
     end
     return loop
 end
@@ -64,7 +69,8 @@ const MAX_GROUP = 64
 "Whether `program` differs from those in `group` only in its memory, and shares none with them."
 function can_group(group::Vector{Program}, program::Program)
     lead = first(group)
-    alike(a, b) = a.block.dtype == b.block.dtype && a.block.place.device == b.block.place.device
+    alike(a, b) = a.block.dtype == b.block.dtype &&
+        a.block.place.device == b.block.place.device
     is_apart(other) = !any(a -> any(b -> overlaps(a, b), other.operands), program.operands)
     return length(group) < MAX_GROUP &&
         lead.text == program.text &&
@@ -75,5 +81,10 @@ end
 
 function run_group(group::Vector{Program})
     lead = first(group)
-    return ask(:run_kernel, String(copy(lead.text)), lead.scalars, Any[map(loop_of, group)...])
+    return ask(
+        :run_kernel,
+        String(copy(lead.text)),
+        lead.scalars,
+        Any[map(loop_of, group)...],
+    )
 end

@@ -43,12 +43,20 @@ end
 const FORMS = Dict{Tuple{String, Bool}, Form}()
 
 "From what `outline` in `pybridge/_kernels/tensors.py` gives. A `widened` one is read as Float32."
-function from_outline(form::String, tensor::Object, address::Int, offset::Int, widened::Bool = false)
+function from_outline(
+    form::String,
+    tensor::Object,
+    address::Int,
+    offset::Int,
+    widened::Bool = false,
+)
     length(FORMS) > 10_000 && empty!(FORMS)
     (; array, dtype, itemsize, place) = get!(FORMS, (form, widened)) do
         name, device, numbers... = split(form)
         bytes, sharding, held, layout... = parse.(Int, numbers)
-        T = widened && name in ("float16", "bfloat16") ? Float32 : julia_eltype(name, tensor)
+        T = widened && name in ("float16", "bfloat16") ?
+            Float32 :
+            julia_eltype(name, tensor)
         N = length(layout) ÷ 2
         size, strides = Tuple(reverse(layout[1:N])), Tuple(reverse(layout[(N + 1):end]))
         Form(array_maker(T, size, strides), name, bytes, Place(device, sharding, held))

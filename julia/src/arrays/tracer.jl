@@ -8,10 +8,18 @@ mutable struct Node
     const args::Vector{Node}
     const value::Any
     known::Union{Nothing, Node} # for a load, the value that its kernel already has
-    mark::Any # of the program in which it is `line`
+    mark::Any                   # of the program in which it is `line`
     line::Int
 
-    Node(op, T, args::Vector{Node}, @nospecialize(value)) = new(op, T, args, value, nothing, nothing, 0)
+    Node(op, T, args::Vector{Node}, @nospecialize(value)) = new(
+        op,
+        T,
+        args,
+        value,
+        nothing,
+        nothing,
+        0,
+    )
 end
 
 Node(op::Symbol, T::DataType, args::Node...) = Node(op, T, Node[args...], nothing)
@@ -197,7 +205,8 @@ end
 
 const PURE = Any[+, -, *, /, ^, sqrt, abs, abs2, max, min, sign, identity, Base.literal_pow]
 
-is_float(@nospecialize(x)) = x isa Union{Traced{Float32}, Traced{Float64}, Float32, Float64, Int}
+is_float(@nospecialize(x)) = x isa
+    Union{Traced{Float32}, Traced{Float64}, Float32, Float64, Int}
 
 "`f(args...)` for all the elements at once."
 function trace(@nospecialize(f), args::Vector{Any})

@@ -115,7 +115,7 @@ end
 function in_main(f, args...)
     isdefined(Main, :PyBridge) || Core.eval(Main, :(const PyBridge = $(@__MODULE__)))
     Core.eval(Main, :(using .PyBridge))
-    return run_for_python(task_state(), f, Any[Main, args...])
+    return run_for_python(task_state(), f, Any[for_the_loader, Main, args...])
 end
 
 evaluate_code(code::String) = in_main(include_string, code, "seval")

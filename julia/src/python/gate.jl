@@ -116,14 +116,14 @@ wait are landed first, unless the caller sees to the `landing` itself.
     tidies = !(quiet | state.inside)
     return guarded(state) do
         tidies && (drain!(); pulse(AT_CALL))
-        subject === nothing && DEVICE_HOLDS[] == 0 && return f()
-        fenced = fence(python_waits)
+        subject === nothing && BACKEND[] === nothing && return f()
+        fence(python_waits)
         outer, state.subject = state.subject, subject
         try
             f()
         finally
             state.subject = outer
-            fenced && fence(julia_waits)
+            fence(julia_waits)
         end
     end
 end

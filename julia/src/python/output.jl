@@ -27,6 +27,27 @@ function print_through_python()
     return nothing
 end
 
+"""
+The top-level `ex`, with Julia's own `stderr` put back while it loads packages. The loader runs in a
+world from before this file's methods, and could not report a precompilation or its failure.
+"""
+function for_the_loader(ex)
+    Meta.isexpr(ex, :toplevel) && return Expr(:toplevel, map(for_the_loader, ex.args)...)
+    Meta.isexpr(ex, (:using, :import)) && return :($load_packages($(QuoteNode(ex))))
+    is_include = Meta.isexpr(ex, :call, 2) && ex.args[1] === :include
+    return is_include ? :($(Base.include)($for_the_loader, Main, $(ex.args[2]))) : ex
+end
+
+function load_packages(ex::Expr)
+    stream = stderr
+    setglobal!(Base, :stderr, stream isa PythonStream ? stream.original : stream)
+    try
+        return Core.eval(Main, ex)
+    finally
+        setglobal!(Base, :stderr, stream)
+    end
+end
+
 function send(stream::PythonStream, text::String)
     @lock UNSENT.lock push!(UNSENT.texts, (stream, text))
     return PYTHON.finished || can_enter() ? deliver() : notify(UNSENT.event)

@@ -1,6 +1,6 @@
 # A step of `pybridge.JuliaOptimizer` on `TorchArray`s. Every parameter is traced before any is written.
 
-"`groups` has the options of each group, and how many of the parameters it has."
+"`groups` has the options of each group, and how many of the units of `resident` it has."
 function step_on_device!(@nospecialize(rule), groups::Vector, resident::Object)
     updates = [group_update(rule, options) for (options, _) in groups]
     widened, position, stateful = takes_float32(rule), 0, IdDict{Type, Bool}()
@@ -26,7 +26,9 @@ as_results(list) = map_items(as_result, list)
     widened::Bool,
     stateful::IdDict{Type, Bool},
 )
-    items = ask(:outlines, resident, index; receive = as_results, landing = true)::Vector{Any}
+    items = ask(:outlines, resident, index; receive = as_results, landing = true)::Vector{
+        Any,
+    }
     array(wide) = from_outline(ntuple(_ -> popfirst!(items), 4)..., wide)
     x, dx = array(widened), array(widened)
     get!(() -> keeps_state(update!, x, dx), stateful, typeof(x)) ||
@@ -37,10 +39,7 @@ as_results(list) = map_items(as_result, list)
         received[key] = is_array ? array(false) : popfirst!(items)
     end
     changed, removed = state_changes(state -> update!(x, dx, state), received)
-    map!(
-        for_storing,
-        values(changed),
-    )
+    map!(for_storing, values(changed))
     blocks = Block[value.block for value in values(changed) if value isa Operand]
     afterwards!(backlog, blocks) do
         ask(:store_resident, resident, index, changed, removed, owned_outright(changed))

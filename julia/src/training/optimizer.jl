@@ -1,6 +1,6 @@
 # A step of `pybridge.JuliaOptimizer`: one call from Python for all of its parameters.
 
-"The name of `rule`, its options, whether it takes Float32, its two steps and its checkpoint check."
+"What Python must know of `rule`, and its two steps and its checkpoint check."
 function update_rule(@nospecialize(given), names::Tuple)
     value = julia_value(given, "the rule")
     rule, wrap = value isa NoGil ? (value.f, nogil) : (value, identity)
@@ -8,7 +8,8 @@ function update_rule(@nospecialize(given), names::Tuple)
     step = (groups, staging, is_whole) -> step_all!(rule, wrap, groups, staging, is_whole)
     on_device = (groups, resident) -> step_on_device!(rule, groups, resident)
     check = (groups, states) -> checkpoint_fault(rule, groups, states)
-    return rule_name(rule), own_options(rule), takes_float32(rule), step, on_device, check
+    traits = rule_name(rule), own_options(rule), takes_float32(rule), acts_by_element(rule)
+    return traits, (step, on_device, check)
 end
 
 "`states` has a `(state, is_complex, torch's shape)` for each parameter. Arrays come as their shapes."

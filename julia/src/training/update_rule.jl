@@ -29,6 +29,9 @@ function takes_float32(@nospecialize(rule))
     ))
 end
 
+"Whether `rule` is known to treat each element alike, whatever array it lies in."
+acts_by_element(@nospecialize(rule)) = false
+
 "Why `state`, from a checkpoint, cannot be continued for a parameter like `zeros(T, size)`, or `nothing`."
 state_fault(@nospecialize(rule), state::RuleState, T::Type, size::Dims) = nothing
 
