@@ -8,6 +8,8 @@ from typing import Any
 import numpy
 import torch
 
+from pybridge._memory.comparing import equal_each
+
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -18,11 +20,12 @@ class Fingerprint:
         self._sums = [_checksums(tensor) for tensor in tensors]
 
     def matches(self, tensors: Iterable[Any]) -> bool:
-        return all(map(torch.equal, self._sums, map(_checksums, tensors)))
+        return all(equal_each(zip(self._sums, map(_checksums, tensors), strict=False)))
 
     def changed(self, tensors: Iterable[Any]) -> list[Any]:
-        pairs = zip(self._sums, tensors, strict=True)
-        return [tensor for sums, tensor in pairs if not torch.equal(sums, _checksums(tensor))]
+        tensors = list(tensors)
+        same = equal_each(zip(self._sums, map(_checksums, tensors), strict=True))
+        return [tensor for tensor, is_same in zip(tensors, same, strict=True) if not is_same]
 
     def check(self, tensors: Iterable[Any]) -> None:
         if not self.matches(tensors):

@@ -6,13 +6,14 @@ Buffers that are not persistent are masks and caches, and are left alone.
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._memory.comparing import equal_each
 from pybridge._memory.moving import has_its_memory, is_dense, is_held_once
 
 _SMALL = 2**18  # bytes
@@ -39,26 +40,35 @@ class Saved(NamedTuple):
     buffer: torch.Tensor
     values: torch.Tensor | None
 
-    def is_current(self) -> bool:
-        return self.module._buffers.get(self.name) is self.buffer and self.has_its_values()
+    @property
+    def key(self) -> Key:
+        return id(self.module), self.name
 
-    def has_its_values(self) -> bool:
-        buffer, values = self.buffer, self.values
-        if values is None:
-            return True
-        if buffer.shape != values.shape:
-            return False
-        is_lazy = _address and buffer.nbytes > _SMALL and _address(buffer) == _address(values)
-        return is_lazy or torch.equal(buffer, values)
+    def is_registered(self) -> bool:
+        return self.module._buffers.get(self.name) is self.buffer
 
-    def restore(self) -> None:
-        self.module._buffers[self.name] = self.buffer
-        if self.values is None or self.has_its_values():
-            return
-        if self.buffer.shape == self.values.shape:
-            self.buffer.detach().copy_(self.values)
+
+def overwritten(buffers: Iterable[Saved]) -> dict[Key, torch.Tensor]:
+    """The saved values of those that no longer have them."""
+    pairs = {
+        saved.key: (saved.buffer, saved.values)
+        for saved in buffers
+        if saved.values is not None and not _is_unwritten_copy(saved.buffer, saved.values)
+    }
+    same = equal_each(pairs.values())
+    return {key: pairs[key][1] for key, is_same in zip(pairs, same, strict=True) if not is_same}
+
+
+def put_back(buffers: Collection[Saved]) -> None:
+    old = overwritten(buffers)
+    for saved in buffers:
+        saved.module._buffers[saved.name] = saved.buffer
+        if (values := old.get(saved.key)) is None:
+            continue
+        if saved.buffer.shape == values.shape:
+            saved.buffer.detach().copy_(values)
         else:
-            self.buffer.data = self.values.clone()
+            saved.buffer.data = values.clone()
 
 
 class SavedBuffers:
@@ -89,10 +99,13 @@ class SavedBuffers:
 
     def learn(self) -> list[str]:
         """Note which large buffers were written, and name those of them that have no copy."""
+        if not self._watched:
+            return []
         lost = []
+        changed = overwritten(s for s, version, _ in self._watched if version == _version(s.buffer))
         for saved, version, fingerprint in self._watched:
-            key = id(saved.module), saved.name
-            is_intact = version == _version(saved.buffer) and saved.has_its_values()
+            key = saved.key
+            is_intact = version == _version(saved.buffer) and key not in changed
             if fingerprint is not None:
                 self._history.checked.add((key, saved.module.training))
                 is_intact = is_intact and fingerprint.matches([saved.buffer])
@@ -104,8 +117,7 @@ class SavedBuffers:
 
     def restore(self) -> None:
         lost = self.learn()
-        for saved in self.saved:
-            saved.restore()
+        put_back(self.saved)
         if lost:
             warnings.warn(
                 f"the buffer {lost[0]!r} was written by a step that had to be undone, and keeps "
@@ -120,6 +132,12 @@ def _can_be_read(buffer: torch.Tensor) -> bool:
     if not is_dense(buffer):
         return True
     return buffer.untyped_storage().nbytes() == buffer.nbytes or has_its_memory(buffer)
+
+
+def _is_unwritten_copy(buffer: torch.Tensor, values: torch.Tensor) -> bool:
+    if _address is None or buffer.nbytes <= _SMALL or buffer.shape != values.shape:
+        return False
+    return bool(_address(buffer) == _address(values))
 
 
 def _version(buffer: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ import torch
 from pybridge._autograd.fingerprint import Fingerprint
 from pybridge._memory.moving import is_dense
 from pybridge._objective.batches import written_batch
-from pybridge._objective.buffers import Saved
+from pybridge._objective.buffers import Key, Saved, overwritten, put_back
 from pybridge._objective.engine import Data, Engine
 from pybridge._objective.generators import SavedGenerators
 
@@ -25,7 +25,7 @@ class Replay:
         self._generators: SavedGenerators | None = None
         self._has_drawn = False
         self._modes: list[bool] = []
-        self._found: dict[tuple[int, str], Saved] = {}  # the buffers that it writes, as they were
+        self._found: dict[Key, Saved] = {}  # the buffers that it writes, as they were
         self._left: Fingerprint | None = None  # and as it left them
 
     def evaluate(self, with_gradient: bool) -> float:
@@ -54,18 +54,18 @@ class Replay:
         generators = SavedGenerators(bound.flat.device)
         self._generators = self._generators or generators
         self._generators.restore()
-        for saved in self._found.values():
-            saved.restore()
+        put_back(self._found.values())
         advanced = False
         try:
             yield
             advanced = advance
         finally:
             if advanced and is_latest:
-                for saved in buffers.saved:
-                    key = id(saved.module), saved.name
-                    if key not in self._found and not saved.is_current():
-                        self._found[key] = saved
+                others = [saved for saved in buffers.saved if saved.key not in self._found]
+                changed = overwritten(others)
+                for saved in others:
+                    if saved.key in changed or not saved.is_registered():
+                        self._found[saved.key] = saved
                 self._left = Fingerprint(self._written())
             else:
                 buffers.restore()
