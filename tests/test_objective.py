@@ -57,7 +57,7 @@ def assert_agrees(objective, reference, *batch, loss=loss):
     for name, span in objective.layout.items():
         parameter = reference.get_parameter(name)
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        torch.testing.assert_close(objective.gradient[span], grad.flatten().cpu())
+        torch.testing.assert_close(objective.gradient[span].cpu(), grad.flatten().cpu())
 
 
 def descend(objective, reference):

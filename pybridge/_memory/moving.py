@@ -2,11 +2,19 @@
 
 import collections
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from pybridge._memory.pages import page_out
+
+# The devices on which a storage's pointer names a buffer, and is not the address of its memory.
+_OPAQUE = {"mps"}
+
+
+def has_addresses(tensor: torch.Tensor) -> bool:
+    """If not, its pointer means something only beside others into the same storage."""
+    return tensor.device.type not in _OPAQUE
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -20,6 +28,11 @@ def reach(tensor: torch.Tensor) -> int:
         return 0
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
+
+
+def lies_within(tensor: torch.Tensor, outer: torch.Tensor) -> bool:
+    """Whether `outer` spans all of `tensor`, which is on the same storage."""
+    return 0 <= tensor.data_ptr() - outer.data_ptr() <= reach(outer) - reach(tensor)
 
 
 def has_its_memory(tensor: torch.Tensor) -> bool:
@@ -80,7 +93,7 @@ def followers_of(
             for tensor in near.values()
             if tensor is not p
             and storage_of(tensor) is p.untyped_storage()
-            and 0 <= tensor.data_ptr() - p.data_ptr() <= reach(p) - reach(tensor)
+            and lies_within(tensor, p)
         ]
     return followers
 
@@ -113,15 +126,15 @@ def align(parameters: Iterable[torch.Tensor]) -> None:
                 _repoint(tensor, storage)
 
 
-def evict(storages: Sequence[torch.UntypedStorage], spared: Iterable[torch.Tensor]) -> None:
+def evict(storages: Sequence[torch.UntypedStorage], spares: Callable[[torch.Tensor], bool]) -> None:
     """Give the tensors on `storages` a copy, so that a write to the old memory leaves them be."""
     if not storages:
         return
-    wanted, skipped = {id(storage) for storage in storages}, set(map(id, spared))
+    wanted = {id(storage) for storage in storages}
     copies: dict[int, torch.UntypedStorage] = {}
     for tensor in _live_tensors():
         storage = storage_of(tensor)
-        if storage is not None and id(storage) in wanted and id(tensor) not in skipped:
+        if storage is not None and id(storage) in wanted and not spares(tensor):
             if id(storage) not in copies:
                 copies[id(storage)] = storage.clone()
                 # NumPy and DLPack keep a bare pointer, and trust the tensor to hold its memory.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pybridge._memory.moving import check_memory, is_dense, reach
+from pybridge._memory.moving import check_memory, has_addresses, is_dense, reach
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
@@ -67,22 +67,28 @@ def _check_dense(name: str, parameter: nn.Parameter) -> None:
     check_memory(parameter, repr(name))
 
 
+def _address_space(tensor: torch.Tensor) -> str:
+    """Names the memory within which the pointer of `tensor` can be compared with others."""
+    buffer = "" if has_addresses(tensor) else tensor.untyped_storage().data_ptr()
+    return f"{tensor.device} {buffer}"
+
+
 def _check_separate(tensors: dict[str, torch.Tensor], trainable: dict[str, nn.Parameter]) -> None:
     extents = sorted(
-        (str(tensor.device), tensor.data_ptr(), reach(tensor), name)
+        (_address_space(tensor), tensor.data_ptr(), reach(tensor), name)
         for name, tensor in tensors.items()
         if is_dense(tensor) and not tensor.is_meta and tensor.numel()
     )
     # The furthest end so far, of the trainable ones and of the rest.
     ends = {True: (("", 0), ""), False: (("", 0), "")}
-    for device, start, nbytes, name in extents:
+    for space, start, nbytes, name in extents:
         for is_trainable, (end, other) in ends.items():
-            if (device, start) < end and (is_trainable or name in trainable):
+            if (space, start) < end and (is_trainable or name in trainable):
                 raise ValueError(
                     f"{other!r} and {name!r} are distinct tensors on one storage, and flattening "
                     "would untie them. Use one Parameter object for both, or clone one."
                 )
-        ends[name in trainable] = max(ends[name in trainable], ((device, start + nbytes), name))
+        ends[name in trainable] = max(ends[name in trainable], ((space, start + nbytes), name))
 
 
 def vector_dtype(trainable: dict[str, nn.Parameter], wanted: Any) -> torch.dtype:

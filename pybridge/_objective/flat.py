@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from pybridge._memory.moving import check_memory, evict, followers_of, move
+from pybridge._memory.moving import check_memory, evict, followers_of, lies_within, move
 from pybridge._memory.pages import Zeros
 from pybridge._objective.checks import ModelChanged, warn_if_shared
-from pybridge._objective.places import Slot
+from pybridge._objective.places import Place, Slot
 
 _RUN_ALIGNMENT = 64
 
@@ -107,11 +107,23 @@ class FlatWeights:
         with torch.inference_mode(False):
             # All are read before any is written: one may now lie in another's place.
             values = [self._outside(slot.parameter.detach()) for slot in moved]
-            occupants = [s for slot in moved if (s := slot.data.occupant()) is not None]
-            evict(occupants, spared=self.parameters)
+            self._vacate([slot.data for slot in moved])
             for slot, value in zip(moved, values, strict=True):
                 slot.data.part.copy_(value)
                 slot.parameter.data = slot.data.renew(watch=True)
+
+    def _vacate(self, places: list[Place]) -> None:
+        """Give the tensors that users still have in `places` other memory."""
+        parts = [slot.data.part for slot in self.slots] + [run.data for run in self.runs]
+        ours = set(map(id, (self.bytes, *parts, *self.parameters)))
+
+        def spares(tensor: torch.Tensor) -> bool:
+            # Places that could not have storages of their own share the buffer's.
+            is_shared = tensor.untyped_storage() is self.bytes.untyped_storage()
+            elsewhere = is_shared and not any(lies_within(tensor, p.part) for p in places)
+            return elsewhere or id(tensor) in ours
+
+        evict([s for place in places if (s := place.occupant()) is not None], spares)
 
     def _outside(self, tensor: torch.Tensor) -> torch.Tensor:
         inside = 0 <= tensor.data_ptr() - self.bytes.data_ptr() < len(self.bytes)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._memory.moving import has_addresses
 
 # Inductor takes a tensor's storage to start on such a boundary, and reads the rest off its offset.
 _BOUNDARY = 16
@@ -16,12 +17,15 @@ def alias(part: torch.Tensor) -> torch.Tensor:
     """A tensor on the memory of the dense `part`, through a storage of its own.
 
     A plain view would make `torch.save` of one layer write the whole buffer, and would let
-    `share_memory_()` on one tensor move the buffer from under Julia.
+    `share_memory_()` on one tensor move the buffer from under Julia. Where a storage cannot
+    start inside another, as on MPS, only a part at the start of its buffer gets one.
     """
     size = part.element_size()
     start = int(part.storage_offset()) * size
-    before = start % _BOUNDARY
-    storage = part.untyped_storage()[start - before : start + part.nbytes]
+    storage, before = part.untyped_storage(), start
+    if start == 0 or has_addresses(part):
+        before = start % _BOUNDARY
+        storage = storage[start - before : start + part.nbytes]
     with torch.inference_mode(False):  # autograd could not use an inference tensor
         return part.new_empty(0).set_(storage, before // size, part.shape, part.stride())
 
