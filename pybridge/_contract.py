@@ -24,7 +24,8 @@ PYTHON_SERVES = {
     "_objective.batches": "Batch",
     "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate
         hvp=Engine.hvp sync=Engine.sync close_engine=Engine.close""",
-    "_objective.for_julia": "new_engine engine_parts share_guard before_write new_batches metrics",
+    "_objective.for_julia": """new_engine engine_parts share_guard before_write new_batches metrics
+        differentiate_flat""",
     "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
         write_staged=Staging.write_back store_state=Staging.store""",

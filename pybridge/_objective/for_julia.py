@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pybridge._memory.trees import map_tensors
-from pybridge._objective.batches import Batches
+from pybridge._objective.batches import Batch, Batches
 from pybridge._objective.engine import Engine
 from pybridge._objective.places import alias
 
@@ -48,6 +48,10 @@ def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:
 def share_guard(engine: Engine, lease: Any, address: int) -> None:
     engine.bound.guard.share_with(lease, address)
     _guarded[address] = engine
+
+
+def differentiate_flat(engine: Engine, *batch: Any) -> float:
+    return engine.differentiate(Batch(batch, {}))
 
 
 def before_write(address: int) -> None:

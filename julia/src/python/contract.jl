@@ -18,6 +18,7 @@ const PYTHON_SERVES = Symbol.(split(
     report LeakCheck leak_complaint
     new_engine engine_parts share_guard before_write twin_of front_of close_engine sync metrics
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
+    differentiate_flat
     staged_lists fetch_staged write_staged store_state
     Runner module_weights module_buffers is_training load_weights run_forward run_backward
     """,

@@ -1,7 +1,17 @@
 # What can be computed from an Objective. The work is `pybridge/_objective/engine.py`'s.
 
 function (obj::Objective)(@nospecialize(batch...); keywords...)
+    isempty(keywords) && is_flat(batch) && return differentiate_flat(obj, batch)
     return ask_engine(obj, :differentiate, one_batch(batch, keywords))::Float64
+end
+
+# Converting a `Data` costs a fifth of a tiny model's step, so a batch with no containers in it
+# crosses as the call's own arguments.
+function differentiate_flat(obj::Objective, batch::Tuple)
+    args, how = (open_engine(obj), batch...), Outbound(true, true, nothing, 0, nothing)
+    return cross(; subject = first(obj.leases)) do
+        consume(as_result, call(python(:differentiate_flat), args, (), how))
+    end::Float64
 end
 
 "What an engine computes on. It crosses as one of the classes in `pybridge/_objective/batches.py`."
