@@ -211,6 +211,26 @@ def test_an_outer_autocast_or_no_grad_does_no_harm():
         assert objective(X) == 0
 
 
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("use", [Objective.__call__, Objective.evaluate])
+def test_the_callers_grad_mode_outlasts_a_loss_that_changes_it(use, outer):
+    def meddling(model, index):
+        value = model(X)
+        torch.set_grad_enabled(not outer)
+        return value[index]
+
+    objective = Objective(nn.Linear(3, 1), meddling)
+    with torch.set_grad_enabled(outer):
+        with pytest.raises(IndexError):
+            use(objective, 9)
+        assert torch.is_grad_enabled() == outer
+
+
+def test_a_container_given_twice_from_julia_crosses_once():
+    objective = Objective(nn.Linear(3, 1), lambda model, a, b: model.bias.sum() * 0 + (a is b))
+    assert seval("obj -> (items = Any[1]; obj(items, items))")(objective) == 1
+
+
 def test_channels_last_is_kept():
     model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
     before = state(model)

@@ -134,3 +134,18 @@ def test_the_random_checkpoint_follows_every_draw(draw):
         first = draw()
         checkpoint.restore()
         assert draw() == first
+
+
+@pytest.mark.parametrize("kind", [numpy.random.MT19937, numpy.random.PCG64])
+def test_the_random_checkpoint_follows_a_new_numpy_generator(kind):
+    SavedGenerators(torch.device("cpu"))
+    former = numpy.random.get_bit_generator()
+    numpy.random.set_bit_generator(kind(1))
+    try:
+        for _ in range(2):
+            checkpoint = SavedGenerators(torch.device("cpu"))
+            first = numpy.random.rand()
+            checkpoint.restore()
+            assert numpy.random.rand() == first
+    finally:
+        numpy.random.set_bit_generator(former)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,16 +21,14 @@ class Batch(NamedTuple):
     watch: Watch | None = None
     position: int = 0
 
-    def tensors(self) -> "list[torch.Tensor]":
-        """Those in its tuples, lists and dicts whose writes torch counts."""
-        import torch
-
-        found, seen = [], set()
+    def versions(self) -> "list[tuple[torch.Tensor, int]]":
+        """The tensors in its tuples, lists and dicts whose writes torch counts, and the counts."""
+        found, seen, tensor_class = [], set(), sys.modules["torch"].Tensor
         pending = [*self.args, *self.keywords.values()]
         for value in pending:
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, tensor_class):
                 if not value.is_inference():
-                    found.append(value)
+                    found.append((value, value._version))
             elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
                 seen.add(id(value))
                 # A long list is data, such as token ids, and searching it would cost each step.

@@ -92,17 +92,19 @@ class Bound:
         parameters = self.flat.parameters
         grads = [parameter.grad for parameter in parameters]
         version = self.parameters.flat._version
+        needs_graph, had_graph = differentiate is not None, torch.is_grad_enabled()
 
         def both_passes() -> tuple[torch.Tensor, Any]:
-            with torch.set_grad_enabled(differentiate is not None):
-                loss, extras = metrics.split(self.loss(self.model, *batch.args, **batch.keywords))
-                check_loss(loss, needs_graph=differentiate is not None)
-                if differentiate is not None:
-                    differentiate(loss)
-                    self._check_unwritten(version)
+            loss, extras = metrics.split(self.loss(self.model, *batch.args, **batch.keywords))
+            check_loss(loss, needs_graph=needs_graph)
+            if differentiate is not None:
+                differentiate(loss)
+                self._check_unwritten(version)
             return loss, extras
 
         try:
+            if needs_graph != had_graph:
+                torch.set_grad_enabled(needs_graph)
             for parameter in parameters:
                 parameter.grad = None  # as after `zero_grad()`, should the loss call backward
             loss, extras = self.guard.frozen_during(both_passes)
@@ -110,9 +112,10 @@ class Bound:
                 grads = []
             return float(loss.item()), extras
         finally:
-            for parameter, grad in zip(parameters, grads, strict=False):
-                if grad is None or grad.dtype == parameter.dtype:
-                    parameter.grad = grad
+            if torch.is_grad_enabled() != had_graph:
+                torch.set_grad_enabled(had_graph)
+            if grads:
+                _give_back(parameters, grads)
             torch.clear_autocast_cache()
 
     def _check_unwritten(self, version: int) -> None:
@@ -126,7 +129,6 @@ class Bound:
     def backward(self, loss: torch.Tensor) -> None:
         flat = self.flat
         reached = flat.attach_gradients()
-        versions = [slot.grad._version for slot in flat.slots]
         if _run_backward is None or loss.ndim or torch.overrides.has_torch_function_unary(loss):
             loss.backward()
         else:
@@ -137,7 +139,7 @@ class Bound:
                 (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
             )
         reached |= flat.collect_gradients()
-        if not reached and versions == [slot.grad._version for slot in flat.slots]:
+        if not reached:
             warnings.warn(
                 "the loss reached none of the model's trainable parameters, so the gradient is "
                 "zero. Compute it from the model that the loss function is given, not from "
@@ -159,6 +161,12 @@ class Bound:
                     module.train(mode)  # which a module may have overridden to do more
             for module, mode in modes:
                 module.training = mode
+
+
+def _give_back(parameters: list[nn.Parameter], grads: list[torch.Tensor | None]) -> None:
+    for parameter, grad in zip(parameters, grads, strict=True):
+        if grad is None or grad.dtype == parameter.dtype:
+            parameter.grad = grad
 
 
 def _identities(modules: list[nn.Module]) -> list[int]:

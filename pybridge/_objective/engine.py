@@ -3,7 +3,6 @@
 A call goes one way: through the reducer, over its batches, through the retry, to `Bound.run`.
 """
 
-import contextlib
 import functools
 import threading
 import weakref
@@ -99,8 +98,10 @@ class Engine:
         if guard.watched.value and not guard.frozen.value:
             guard.watched.value = False
             # A model that no longer fits may be put back, and if not the next call says so.
-            with contextlib.suppress(ModelChanged, ValueError):
+            try:
                 guard.watched.value = self._take_in(bound.modules())
+            except (ModelChanged, ValueError):
+                return bound
         return bound
 
     @_one_at_a_time
@@ -219,13 +220,12 @@ class Engine:
         buffers: SavedBuffers,
     ) -> tuple[float, Any]:
         bound = self.bound
-        tensors = batch.tensors()
-        versions = [tensor._version for tensor in tensors]
+        versions = batch.versions()
         # With no gradient to compute, weights that were swapped in can stay where they are.
         take_back = differentiate is not None
 
         def written() -> list[torch.Tensor]:
-            return [t for t, old in zip(tensors, versions, strict=True) if t._version != old]
+            return [tensor for tensor, old in versions if tensor._version != old]
 
         def attempt() -> tuple[float, Any]:
             self._take_in(modules, take_back=take_back)

@@ -57,10 +57,7 @@ class FlatWeights:
                 self.slots.append(Slot(name, parameter, span, data[part], gradient[part]))
                 self.length = span.stop
             self.runs.append(Run(slice(first, self.length), data, gradient))
-
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return [slot.parameter for slot in self.slots]
+        self.parameters = [slot.parameter for slot in self.slots]
 
     def bind(self, aliases: Iterable[torch.Tensor]) -> None:
         followers = followers_of(self.parameters, aliases)
@@ -94,6 +91,7 @@ class FlatWeights:
         self.unbind(slots=replaced)
         for slot in replaced:
             slot.parameter = trainable[slot.name]
+        self.parameters = [slot.parameter for slot in self.slots]
 
     def moved(self) -> list[Slot]:
         """The slots whose parameters were pointed elsewhere."""
@@ -142,7 +140,7 @@ class FlatWeights:
         return found
 
     def collect_gradients(self) -> bool:
-        """Take in any `.grad` that a hook replaced during backward. Says whether one was."""
+        """Take in any `.grad` that a hook replaced during backward. Says whether any changed."""
         found = False
         for slot in self.slots:
             grad = slot.parameter.grad
@@ -153,6 +151,7 @@ class FlatWeights:
                     slot.gradient.part.copy_(grad.detach().to_dense().clone())
                 slot.attach_gradient()
                 found = True
+            found = found or slot.grad._version != slot.grad_version
         return found
 
 

@@ -1,6 +1,7 @@
 """Undoing what a step drew from the random generators."""
 
 import ctypes
+import functools
 import random
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ class SavedGenerators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
+        self._backend = _backend_of(device)
         self._numpy = sys.modules.get("numpy.random")
         self._torch_state = torch.default_generator.get_state()
         self._device_state = self._backend and self._backend.get_rng_state(device)
@@ -30,35 +31,53 @@ class SavedGenerators:
         random.setstate(self._python_state)
 
 
+@functools.cache
+def _backend_of(device: torch.device) -> Any:
+    return None if device.type == "cpu" else torch.get_device_module(device)
+
+
 # Copying these two states costs a sixth of a tiny model's step, and most steps draw from neither.
 # So a copy is used again for as long as the generator's raw bytes are the same.
 
-_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
+_Words = ctypes.c_char * (625 * 4)  # 624 words and a position
 _STATE_IS_INLINE = (
-    random.Random.__mro__[1].__basicsize__ - object.__basicsize__ - ctypes.sizeof(_Twister)
+    random.Random.__mro__[1].__basicsize__ - object.__basicsize__ - ctypes.sizeof(_Words)
 ) in range(8)
-_copies: dict[str, tuple[Any, Any]] = {}
 
 
-def _copied(name: str, raw: Any, copy: Callable[[], Any]) -> Any:
-    if name not in _copies or _copies[name][0] != raw:
-        _copies[name] = raw, copy()
-    return _copies[name][1]
+class _Twister:
+    """The state of a Mersenne Twister, whose words lie at `address`."""
+
+    def __init__(self, address: int, copy: Callable[[], Any]) -> None:
+        self._words, self._copy = _Words.from_address(address), copy
+        self._last: tuple[Any, Any] = None, None
+
+    def state(self, spare: float | None = None) -> Any:
+        raw, (known, state) = (self._words.raw, spare), self._last
+        if raw != known:
+            self._last = _, state = raw, self._copy()
+        return state
+
+
+@functools.lru_cache(1)  # which keeps the generator, and so its words
+def _numpy_twister(module: Any, generator: Any) -> _Twister | None:
+    if type(generator) is not module.MT19937:
+        return None
+    return _Twister(generator.ctypes.state_address, lambda: module.get_state(legacy=False))
 
 
 def _numpy_state(module: Any) -> Any:
     generator = module.get_bit_generator()
-    if type(generator) is module.MT19937:
-        raw = _Twister.from_address(generator.ctypes.state_address).raw
-        state = _copied("numpy", raw, lambda: module.get_state(legacy=False))
-        if not state["has_gauss"]:  # a spare normal draw can be used up with no change to them
-            return state
+    twister = _numpy_twister(module, generator)
+    # A spare normal draw can be used up with no change to the words.
+    if twister is not None and not (state := twister.state())["has_gauss"]:
+        return state
     return module.get_state(legacy=False)
 
 
+_python = random.getstate.__self__  # type: ignore[attr-defined]
+_python_twister = _Twister(id(_python) + object.__basicsize__, random.getstate)
+
+
 def _python_state() -> Any:
-    if not _STATE_IS_INLINE:
-        return random.getstate()
-    generator = random.getstate.__self__  # type: ignore[attr-defined]
-    raw = _Twister.from_address(id(generator) + object.__basicsize__).raw
-    return _copied("python", (raw, generator.gauss_next), random.getstate)
+    return _python_twister.state(_python.gauss_next) if _STATE_IS_INLINE else random.getstate()

@@ -87,6 +87,7 @@ class Slot:
         self.data = Place(data.as_strided(self.shape, self.strides))
         self.gradient = Place(gradient.as_strided(self.shape, self.strides))
         self.grad = self.gradient.renew()
+        self.grad_version = 0  # when it was last attached
         self.parameter = like  # last, so that `data` is not watching when this lets go of it
 
     def within(self, vector: torch.Tensor) -> torch.Tensor:
@@ -98,3 +99,4 @@ class Slot:
         if not self.gradient.holds(self.grad):
             self.grad = self.gradient.renew()
         self.parameter.grad = self.grad
+        self.grad_version = self.grad._version
