@@ -70,6 +70,15 @@ def julia_only_if_declared(request, monkeypatch):
         monkeypatch.setenv("PYBRIDGE_JULIA", "marked-no_julia")
 
 
+_OTHER = [name for name in ("mps", "xpu") if getattr(torch, name).is_available()]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), *_OTHER])
+def device(request):
+    """Each kind that is present, so that the CPU runs the same test."""
+    return request.param
+
+
 @pytest.fixture
 def no_collector():
     """Neither collector can run, and the governor forgets the growth that earlier tests caused."""

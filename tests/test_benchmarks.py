@@ -77,3 +77,10 @@ def test_bridge():
     assert (
         ("borrow and release" in done.stdout) == with_peers == ("out exchange" not in done.stderr)
     )
+
+
+@pytest.mark.slow
+def test_device(device):
+    done = benchmark("device", f"--device={device}", "--scale=0.001")
+    assert "in_backward" in done.stdout and "tiny MLP" in done.stdout
+    assert ("RAdam" in done.stdout) == has_julia_package("Optimisers")

@@ -1,21 +1,23 @@
 """Two ranks on loopback, under torchrun."""
 
+import copy
 import socket
 import sys
 
 import pytest
 import rank_script
+import sharded_script
 import torch
 from children import python_host, run
 
 import pybridge
 
 
-def on_two_ranks(case, folder):
+def on_two_ranks(case, folder, script=rank_script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, rank_script.__file__]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script.__file__]
     env = python_host("direct") | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None}
     run([*command, case, folder], env=env, timeout=240)
     return [torch.load(folder / str(rank)) for rank in range(2)]
@@ -27,6 +29,22 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path):
     assert len(alone["steps"].unique()) > 1, "the line search had choices to make"
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-12)
+
+
+def test_a_sharded_model_trains_and_resumes_on_another_number_of_ranks(tmp_path):
+    first, second = on_two_ranks("train", tmp_path, sharded_script)
+    model, optimizer = sharded_script.new_run()
+    sharded_script.steps(model, optimizer, 3)
+    at_three = copy.deepcopy(model.state_dict())
+    sharded_script.steps(model, optimizer, 3)
+    resumed = sharded_script.resume(*sharded_script.new_run(seed=1), tmp_path)
+    for weights in (first["on"], first["resumed"], first["from_plain"], second["on"], resumed):
+        torch.testing.assert_close(weights, model.state_dict())
+    torch.testing.assert_close(first["in_backward"], at_three)
+    assert first["state_lengths"] == [3, 3, 1, 1] and second["state_lengths"] == [2, 2, 0, 0]
+    for errors in (first["errors"], second["errors"]):
+        assert ["sharded over ranks" in error for error in errors] == [True] * 5 + [False]
+        assert "DistributedDataParallel" in errors[-1]
 
 
 def joined_loss():

@@ -27,6 +27,12 @@ def test_optim_and_optimisers():
 
 
 @pytest.mark.slow
+def test_optim_and_optimisers_on_torch_arrays(device):
+    packages = project_with("Optim", "Optimisers")
+    run_julia_tests("ecosystem/torch_array.jl", device, flags=[UNOPTIMISED], env=packages)
+
+
+@pytest.mark.slow
 def test_lux_and_zygote():
     packages = project_with("ChainRulesCore", "Lux", "Optimisers", "Zygote")
     run_julia_tests("ecosystem/lux.jl", env=packages)

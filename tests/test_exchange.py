@@ -127,6 +127,6 @@ def test_a_vmapped_tensor_is_refused():
 
 
 @pytest.mark.gpu
-def test_a_device_tensor_is_refused():
-    with pytest.raises(JuliaError, match="only host memory"):
-        seval("sum")(torch.ones(2, device="cuda"))
+def test_a_device_tensor_arrives_as_an_array_on_its_device():
+    assert seval("sum")(torch.ones(2, device="cuda")) == 2
+    assert seval("x -> x .+ 1")(torch.ones(2, device="cuda")).is_cuda

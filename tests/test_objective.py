@@ -57,7 +57,7 @@ def assert_agrees(objective, reference, *batch, loss=loss):
     for name, span in objective.layout.items():
         parameter = reference.get_parameter(name)
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        torch.testing.assert_close(objective.gradient[span], grad.flatten().cpu())
+        torch.testing.assert_close(objective.gradient[span].cpu(), grad.flatten().cpu())
 
 
 def descend(objective, reference):
@@ -209,6 +209,26 @@ def test_an_outer_autocast_or_no_grad_does_no_harm():
         assert objective(X) > 0
         objective.parameters.zero_()
         assert objective(X) == 0
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("use", [Objective.__call__, Objective.evaluate])
+def test_the_callers_grad_mode_outlasts_a_loss_that_changes_it(use, outer):
+    def meddling(model, index):
+        value = model(X)
+        torch.set_grad_enabled(not outer)
+        return value[index]
+
+    objective = Objective(nn.Linear(3, 1), meddling)
+    with torch.set_grad_enabled(outer):
+        with pytest.raises(IndexError):
+            use(objective, 9)
+        assert torch.is_grad_enabled() == outer
+
+
+def test_a_container_given_twice_from_julia_crosses_once():
+    objective = Objective(nn.Linear(3, 1), lambda model, a, b: model.bias.sum() * 0 + (a is b))
+    assert seval("obj -> (items = Any[1]; obj(items, items))")(objective) == 1
 
 
 def test_channels_last_is_kept():

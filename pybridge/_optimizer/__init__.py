@@ -122,9 +122,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
 
         It holds only tensors and plain values, so it loads with ``weights_only=True``.
         """
-        saved = super().state_dict()
-        return saved | {
-            "param_groups": checkpoints.signed(saved["param_groups"], self._name),
+        return super().state_dict() | {
             "format_version": checkpoints.FORMAT_VERSION,
             "rule": self._name,
             "shapes": [list(parameter.shape) for parameter in self._parameters()],
@@ -132,8 +130,12 @@ class JuliaOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a `state_dict` of the same kind of rule. A refused one changes nothing."""
-        state_dict = checkpoints.unsigned(state_dict, self._name)
+        is_distributed = checkpoints.is_distributed(state_dict)
+        if not is_distributed:
+            checkpoints.check_origin(state_dict, self._name)
         states = checkpoints.states_of(state_dict, self.param_groups)
+        if is_distributed:
+            checkpoints.check_keys(states, [self.state.get(p) for p in self._parameters()])
         self._check_with_rule(state_dict["param_groups"], states)
         # torch would cast the state to the parameter's dtype and share the caller's tensors.
         loaded = {

@@ -10,26 +10,24 @@ FORMAT_VERSION = 1
 _STORABLE = (torch.Tensor, int, float, complex, str, type(None))
 
 
-# torch.distributed.checkpoint keeps only the state and the groups, so each group repeats the rest.
-_IN_GROUP = {"julia_format_version": "format_version", "julia_rule": "rule"}
+def is_distributed(saved: Any) -> bool:
+    """torch.distributed.checkpoint keeps only these two entries, and names the parameters."""
+    try:
+        names = [name for group in saved["param_groups"] for name in group["params"]]
+        is_bare = saved.keys() == {"state", "param_groups"}
+        return is_bare and bool(names) and all(isinstance(name, str) for name in names)
+    except (TypeError, KeyError, AttributeError):
+        return False
 
 
-def signed(groups: list[dict[str, Any]], rule: str) -> list[dict[str, Any]]:
-    return [group | dict(zip(_IN_GROUP, (FORMAT_VERSION, rule), strict=True)) for group in groups]
+def check_keys(saved: list[Any], ours: list[Any]) -> None:
+    """With no rule's name to go by: `set_state_dict` has first made state of the right form."""
+    for index, (theirs, own) in enumerate(zip(saved, ours, strict=True)):
+        if theirs and own and not (theirs.keys() <= own.keys() or own.keys() <= theirs.keys()):
+            raise unfit(f"parameter {index} has the state {sorted(theirs)}, not {sorted(own)}")
 
 
-def unsigned(saved: Any, rule: str) -> dict[str, Any]:
-    """`saved` with the groups as the optimiser keeps them, if `rule` wrote it."""
-    groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
-    if isinstance(groups, list) and groups and all(isinstance(group, dict) for group in groups):
-        repeated = {name: groups[0][key] for key, name in _IN_GROUP.items() if key in groups[0]}
-        plain = [{k: v for k, v in group.items() if k not in _IN_GROUP} for group in groups]
-        saved = {**repeated, **saved, "param_groups": plain}
-    _check_origin(saved, rule)
-    return dict(saved)
-
-
-def _check_origin(saved: Any, rule: str) -> None:
+def check_origin(saved: Any, rule: str) -> None:
     required = {"format_version", "state", "param_groups", "rule"}
     if not isinstance(saved, Mapping) or not required <= saved.keys():
         raise ValueError(
