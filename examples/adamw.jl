@@ -15,7 +15,13 @@ function adamw_factors(T, t, lr, weight_decay)
 end
 
 "On the host: one pass over memory, where broadcasts would take three."
-function adamw_update!(weights, gradient, means, squares, (α₁, α₂, β₂, ϵ, shrink, rate, scale))
+function adamw_update!(
+    weights,
+    gradient,
+    means,
+    squares,
+    (α₁, α₂, β₂, ϵ, shrink, rate, scale),
+)
     # As vectors, since a kernel's first axis is too short for a fast loop.
     x, dx, mean, square = vec(weights), vec(gradient), vec(means), vec(squares)
     @inbounds @simd for i in eachindex(x, dx, mean, square)
@@ -28,7 +34,13 @@ function adamw_update!(weights, gradient, means, squares, (α₁, α₂, β₂, 
 end
 
 "With `on_device`: broadcasts, which `JuliaOptimizer` joins into one kernel."
-function adamw_update!(x::PyBridge.TorchArray, dx, mean, square, (α₁, α₂, β₂, ϵ, shrink, rate, scale))
+function adamw_update!(
+    x::PyBridge.TorchArray,
+    dx,
+    mean,
+    square,
+    (α₁, α₂, β₂, ϵ, shrink, rate, scale),
+)
     @. mean += α₁ * (dx - mean)
     @. square = α₂ * dx * dx + β₂ * square
     @. x = shrink * x - rate * mean / (sqrt(square) / scale + ϵ)

@@ -82,7 +82,13 @@ end
 
 for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, Base.add_sum, 0))
     @eval begin
-        Base.$f(test::Function, a::Reducible; dims = :) = reduced(test, $op, (a,), dims, $empty)
+        Base.$f(test::Function, a::Reducible; dims = :) = reduced(
+            test,
+            $op,
+            (a,),
+            dims,
+            $empty,
+        )
         Base.$f(a::Reducible; dims = :) = $f(identity, a; dims)
     end
 end

@@ -1,0 +1,1 @@
+"""Julia's optimisers on a device, beside torch's own."""

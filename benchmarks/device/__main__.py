@@ -1,0 +1,57 @@
+"""Measure Julia's optimisers on a device, and print each figure beside its target.
+
+Rows that need Optimisers.jl are left out if it is not in JULIA_PROJECT.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+
+import torch
+
+from benchmarks import children
+
+# Each part has a process of its own: whether it needs Optimisers.jl, and its environment.
+PARTS = {
+    "rules": (True, {}),
+    "speed": (True, {}),
+    "temporaries": (True, children.steady_heap()),
+    "eager_temporaries": (True, children.steady_heap() | {"TORCH_COMPILE_DISABLE": "1"}),
+    "in_backward": (False, children.steady_heap()),
+    "small_step": (False, {}),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="by default the accelerator, or else the CPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scale", type=float, default=1, help="the share of the full size to run")
+    options = parser.parse_args()
+    if not 0 < options.scale <= 1:
+        parser.error("--scale must be above 0, and at most 1")
+    has_one = torch.accelerator.is_available()
+    device = options.device or str(torch.accelerator.current_accelerator() if has_one else "cpu")
+    card = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+    print(f"On {card}, with torch {torch.__version__}\n")
+    print("| Work | pybridge | Peer | Result | Target |\n|---|---|---|---|---|", flush=True)
+    for name in options.parts:
+        needs_optimisers, variables = PARTS[name]
+        if needs_optimisers and children.missing_packages("Optimisers"):
+            print(f"Left out {name}: the Julia project lacks Optimisers.", file=sys.stderr)
+            continue
+        command = children.python("-m", "benchmarks.device.parts", name, device, options.scale)
+        environment = children.environment() | variables
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
+        if "run unfused" in done.stderr:
+            print(f"torch.compile failed, so {name} ran unfused.", file=sys.stderr)
+        for work, ours, peer, result, target in map(json.loads, done.stdout.splitlines()):
+            verdict = f"{target:g}" + ("" if result <= target else ", missed")
+            print(f"| {work} | {ours} | {peer} | {result:.3g} | {verdict} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
