@@ -1,4 +1,4 @@
-"""One part of the device benchmark: parts.py <name> <device> <scale>. It prints its rows as JSON."""
+"""One part of the device benchmark: parts.py <name> <device> <scale>. It prints rows of JSON."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Many tensors that Julia sees as one vector, so that an elementwise rule is traced once for all."""
+"""Many tensors that Julia sees as one vector, so that an elementwise rule is traced once."""
 
 from typing import Any
 

@@ -58,7 +58,7 @@ class Program:
         least = COMPILE_FROM if self._compiled is None and self.device.type == "cpu" else 2
         if operands[0].numel() < least or any(x.stride() != (1,) for x in operands):
             return False
-        storages = [id(x.untyped_storage()) for x in operands]
+        storages = [x.untyped_storage()._cdata for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
             return False  # torch cannot compile a write to one of two views, at any size
         if self._compiled is None:
@@ -182,7 +182,7 @@ def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
 
 
 def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, number: int) -> Any:
-    """The torch function `name` of all the program's values, over all ranks of sharding `number`."""
+    """torch's function `name` of all the program's values, over the ranks of sharding `number`."""
     [operands] = loops_of(loop)
     program, reduce = _program(text, operands[0].device), getattr(torch, name)
     inputs, is_empty = program.scalars(scalars, program.device), 0 in loop[0]

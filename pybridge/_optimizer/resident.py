@@ -46,7 +46,7 @@ class Resident:
             start += count
 
     def outlines(self, number: int) -> list[Any]:
-        """Of the weights and the gradient. Then each key, and True and an outline or False and a value."""
+        """Of the weights, the gradient and the state: each key, then a flag, then its value."""
         unit = self._units[number]
         if len(unit) == 1:
             weights, gradient, state = self._prepared(unit[0])

@@ -33,8 +33,11 @@ function own_backlog()
     return backlog.task === current_task() && backlog.visit === lane.top ? backlog : nothing
 end
 
-"Return `f(backlog)`, and then make its writes. If it throws, those that still wait are never made."
-function postponing(f)
+"""
+Return `f(backlog)`, and then make its writes. If it throws, those that still wait are never made.
+If it `is_update`, the arrays that it made and let go of are not written at all.
+"""
+function postponing(f; is_update::Bool = true)
     outer = own_backlog()
     outer === nothing || return f(outer)
     lane = cross(() -> lane_of(task_state()))
@@ -42,7 +45,7 @@ function postponing(f)
     try
         lane.backlog = backlog
         result = f(backlog)
-        drop_temporaries!(backlog)
+        is_update && drop_temporaries!(backlog)
         backlog()
         return result
     finally

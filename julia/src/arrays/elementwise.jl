@@ -103,13 +103,13 @@ write!(dest::TorchArray{T}, @nospecialize(source)) where {T} = write!(
 
 # The source is in a `Ref`, or the closure would be compiled again for each expression.
 function write!(dest::TorchArray, T::DataType, reading::Reading, source::Ref{Any})
-    return postponing() do backlog
+    return postponing(; is_update = false) do backlog
         store!(backlog, dest, as_node(element_of(source[], reading), T), reading)
     end
 end
 
 function computed(@nospecialize(source), size::Dims)
-    return postponing() do backlog
+    return postponing(; is_update = false) do backlog
         reading = Reading(size)
         node = as_node(element_of(source, reading))
         like = argmax(length, reading.arrays)

@@ -2,7 +2,7 @@
 
 "`groups` has the options of each group, and how many of the units of `resident` it has."
 function step_on_device!(@nospecialize(rule), groups::Vector, resident::Object)
-    updates = [group_update(rule, options) for (options, _) in groups]
+    updates = Any[group_update(rule, options) for (options, _) in groups]
     widened, position, stateful = takes_float32(rule), 0, IdDict{Type, Bool}()
     with_temporaries() do
         postponing() do backlog
@@ -38,13 +38,23 @@ as_results(list) = map_items(as_result, list)
         key, is_array = popfirst!(items), popfirst!(items)
         received[key] = is_array ? array(false) : popfirst!(items)
     end
-    changed, removed = state_changes(state -> update!(x, dx, state), received)
+    changed, removed = state_changes(update!, x, dx, received)
     map!(for_storing, values(changed))
+    store_afterwards!(backlog, resident, index, changed, removed)
+    return nothing
+end
+
+function store_afterwards!(
+    backlog::Backlog,
+    resident::Object,
+    index::Int,
+    changed::RuleState,
+    removed::Vector{Any},
+)
     blocks = Block[value.block for value in values(changed) if value isa Operand]
-    afterwards!(backlog, blocks) do
+    return afterwards!(backlog, blocks) do
         ask(:store_resident, resident, index, changed, removed, owned_outright(changed))
     end
-    return nothing
 end
 
 for_storing(@nospecialize(value)) = value
@@ -53,10 +63,12 @@ for_storing(a::AnyTorchArray) = Operand(strided(a))
 
 "The keys of the new arrays that nothing else can reach, which torch need not copy."
 function owned_outright(changed::RuleState)
-    owners = Dict{Block, String}(
-        a.block => key
-        for (key, a) in changed
-        if a isa Operand && a.block.dropped && prod(a.size) == a.block.length
-    )
+    owners = IdDict{Any, Any}()
+    for (key, a) in changed
+        a isa Operand &&
+            a.block.dropped &&
+            prod(a.size) == a.block.length &&
+            (owners[a.block] = key)
+    end
     return Any[values(owners)...]
 end

@@ -104,7 +104,7 @@ function step_one!(update!, step::Step, x, dx)
     get!(() -> keeps_state(update!, x, dx), step.stateful, types) ||
         return update!(x, dx, nothing)
     received = RuleState(list_item(step.states, step.position))
-    state, removed = state_changes(state -> update!(x, dx, state), received)
+    state, removed = state_changes(update!, x, dx, received)
     for value in values(state)
         # After the first step, a new array is ordinary garbage, which Julia sees for itself.
         isempty(received) &&

@@ -110,10 +110,15 @@ function group_update(@nospecialize(rule), group::Dict)
     return configured(rule, options)
 end
 
-"The entries that `update!(state)` sets in a copy of `received`, and the keys that it removes."
-function state_changes(update!, received::RuleState)
+"The entries that `update!` sets in a copy of the state `received`, and the keys that it removes."
+function state_changes(
+    @nospecialize(update!),
+    @nospecialize(x),
+    @nospecialize(dx),
+    received::RuleState,
+)
     state = copy(received)
-    update!(state)
+    update!(x, dx, state)
     removed = Any[key for key in keys(received) if !haskey(state, key)]
     filter!(entry -> last(entry) !== get(received, first(entry), missing), state)
     foreach(entry -> check_storable(entry...), state)
