@@ -62,7 +62,7 @@ def _peak(work: Callable[[], object], device: str) -> int:
     module.reset_peak_memory_stats(device)
     before = module.memory_allocated(device)
     work()
-    return int(module.max_memory_allocated(device)) - before
+    return int(module.max_memory_allocated(device) - before)
 
 
 def rules(device: str, scale: float) -> Rows:
@@ -84,7 +84,7 @@ def rules(device: str, scale: float) -> Rows:
 
 
 def speed(device: str, scale: float) -> Rows:
-    flat = "20 million floats", [(math.ceil(FLOATS * scale),)]
+    flat: tuple[str, Shapes] = "20 million floats", [(math.ceil(FLOATS * scale),)]
     for name, option, target in (
         ("Adam", "fused", 1.25),
         ("RAdam", "foreach", 0.4),

@@ -57,7 +57,7 @@ def _from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: torch.Si
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
-def placed_like(tensor: Any, parameter: Any) -> torch.Tensor:
+def placed_like(tensor: Any, parameter: Any) -> Any:
     """`tensor`, sharded as `parameter` is if it has that shape, and otherwise whole."""
     if not is_dtensor(parameter) or tensor.shape != parameter.shape:
         return (tensor.full_tensor() if is_dtensor(tensor) else tensor).to(parameter.device)
@@ -73,7 +73,7 @@ def placed_like(tensor: Any, parameter: Any) -> torch.Tensor:
         tensor = tensor.redistribute(mesh, placements)
     local = tensor.to_local()
     if local.device == parameter.device and local.is_contiguous():
-        return tensor  # type: ignore[no-any-return]
+        return tensor
     return _from_local(local.to(parameter.device).contiguous(), mesh, placements, tensor.shape)
 
 
