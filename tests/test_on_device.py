@@ -168,6 +168,15 @@ def test_an_objective_trains_on_its_models_device(device):
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
+def test_a_compiled_step_leaves_the_update_alone(device):
+    graphs = []
+    parameters = with_gradients(device, 3)
+    optimizer = JuliaOptimizer(parameters, seval("(x, dx) -> x .-= 3 .* dx"), on_device=True)
+    torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert parameters[0].tolist() == [-0.5] * 3
+    assert not any("as_strided" in graph.code for graph in graphs)
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -52,6 +52,7 @@ include("exchange/borrow_torch.jl")
 include("exchange/lend.jl")
 
 include("arrays/block.jl")
+include("arrays/traced.jl")
 include("arrays/tracer.jl")
 include("arrays/program.jl")
 include("arrays/backlog.jl")

@@ -2,7 +2,7 @@
 
 using LinearAlgebra
 using PyBridge
-using PyBridge: ExchangeError, ReadOnlyError, ReleasedError, TorchArray, postponing
+using PyBridge: ReadOnlyError, ReleasedError, TorchArray, postponing
 using Random
 using Serialization
 using Test
@@ -20,9 +20,9 @@ function agrees(@nospecialize(f), arrays...)
     near(a, b) = isequal(a, b) ||
         size(a) == size(b) &&
             all(isapprox.(a, b; rtol = 2.0e-5, atol = 1.0e-6, nans = true))
-    for run in (g -> g(), g -> postponing(_ -> g()))
+    for way in (g -> g(), g -> postponing(_ -> g()))
         theirs = map(there, arrays)
-        result = run(() -> f(theirs...))
+        result = way(() -> f(theirs...))
         @test (result isa AbstractArray) == (expected isa AbstractArray)
         @test !(result isa Array)
         @test eltype(result) == eltype(expected)
@@ -82,6 +82,8 @@ const Z = randn(ComplexF32, 4, 3)
             A .> B
             (m = A .> 0; broadcast((keep, b) -> keep ? b : zero(b), m, B))
             first.(minmax.(A, B))
+            clamp!(A, -0.5, 0.5)
+            isapprox.(A, A .* (1 + 1.0f-6))
         end
         @cases (odd,) begin
             sign.(odd)
@@ -89,6 +91,7 @@ const Z = randn(ComplexF32, 4, 3)
             (odd .> 0) .* Inf32
             max.(odd, 0)
             odd .== odd
+            isless.(odd, 0 .* odd)
             isnan.(odd) .| isinf.(odd)
             maximum(odd)
             norm(odd)
@@ -153,6 +156,7 @@ const Z = randn(ComplexF32, 4, 3)
             A * v
             w' * A * v
             w * v'
+            2I - (A' * A + I) * (A' * B - I)
             2 * A * B' * A
             mul!(w, A, v, 2, 3)
             mul!(view(B, 1:3, :)', A', A)
@@ -199,12 +203,15 @@ const Z = randn(ComplexF32, 4, 3)
         a, calls = there(A), Ref(0)
         halve(x) = x > 1.0e-3 ? halve(x / 2) : x
         exact(x::Float32) = x
+        shrink(x) = x
+        shrink(x::AbstractFloat) = x / 2
         for (words, f) in (
                 "scalar indexing" => () -> a[1],
                 "scalar indexing" => () -> (a[1, 1] = 0),
                 "cumsum" => () -> cumsum(a; dims = 1),
                 "svd" => () -> svd(a),
                 "`exact`" => () -> a .= exact.(a),
+                "its argument's type" => () -> map!(x -> shrink(x), a, a),
                 "how long it loops" => () -> a .= halve.(a),
                 "another result each time" => () -> a .+= randn.(),
                 "another result each time" => () -> map!(x -> x + rand(Bool), a, a),
@@ -222,7 +229,7 @@ const Z = randn(ComplexF32, 4, 3)
         @test_throws DimensionMismatch a .= there(v)
         @test_throws BoundsError view(a, 5, :)
         @test_throws ReadOnlyError TorchArray(lend(a).expand(2, 3, 4)) .+= 1
-        @test_throws "not a Julia Matrix" TorchArray(A)
+        @test_throws "not a Julia Int" TorchArray(1)
         @test_throws "ordinary dense" TorchArray(lend(a).to_sparse())
     end
 
@@ -242,6 +249,9 @@ const Z = randn(ComplexF32, 4, 3)
         tensor = torch.ones(3; device = DEVICE)
         @test lend(TorchArray(tensor)).data_ptr() == tensor.data_ptr()
         @test (borrow(tensor) isa TorchArray) == (DEVICE != "cpu")
+        host = torch.ones(2)
+        TorchArray(borrow(host)) .+= 1
+        @test host.sum().item() == 4
         local a, state
         @scope (a = TorchArray(tensor); state = zero(a) .+ 1; nothing)
         @test_throws ReleasedError a .+ 1

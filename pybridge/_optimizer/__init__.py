@@ -97,6 +97,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
     def _update_one(self, group: int, parameter: torch.Tensor) -> None:
         self._update([(_options(self.param_groups[group]), 1)], [parameter], is_whole=False)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self, groups: list[Any], parameters: list[torch.Tensor], *, is_whole: bool) -> None:
         # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
         torch.autograd.graph.increment_version(parameters)

@@ -133,6 +133,15 @@ function LinearAlgebra.axpby!(α::Number, x::TorchArray, β::Number, y::TorchArr
     return y .= α .* reshape(x, size(y)) .+ β .* y
 end
 
+function Base.:+(a::TorchArray{T, 2}, J::LinearAlgebra.UniformScaling{S}) where {T, S}
+    n = LinearAlgebra.checksquare(refuse_if_split(a, "reach the diagonal of"))
+    result = similar(a, promote_type(T, S)) .= a
+    view(result, 1:(n + 1):(n * n)) .+= J.λ
+    return result
+end
+
+Base.:-(J::LinearAlgebra.UniformScaling, a::TorchArray{<:Any, 2}) = -a + J
+
 const Factor{N} = Union{TorchArray{<:Any, N}, Base.ReshapedArray{<:Any, N, <:TorchArray}}
 const MatrixFactor = Union{Factor{2}, LinearAlgebra.AdjOrTrans{<:Any, <:TorchArray}}
 

@@ -155,6 +155,7 @@ function broadcast_into!(@nospecialize(dest), @nospecialize(bc::Broadcasted))
 end
 
 Base.fill!(a::TorchArray, value) = write!(a, convert(eltype(a), value))
+Base.clamp!(a::TorchArray, low, high) = a .= clamp.(a, low, high)
 Base.zero(a::TorchArray) = fill!(similar(a), false)
 Base.copy(a::TorchArray) = computed(a, size(a))
 Base.copy(a::Wrapped) = copy(strided(a))

@@ -4,7 +4,7 @@
 
 A torch tensor on any device, the CPU too, as a Julia array whose arithmetic runs as torch's kernels.
 The axes are reversed, and it is held as a handle is. `lend(a)` gives the tensor back, and `Array(a)`
-copies it to the host.
+copies it to the host. Given a handle or a Julia array, it shares that memory.
 
 It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products
 and `randn!`. Reading or writing one element throws, as does whatever is built on that.
@@ -21,11 +21,20 @@ end
 function TorchArray(@nospecialize(tensor))
     if with_temporaries(() -> as_object(tensor) === nothing)
         throw(ExchangeError(
-            "a TorchArray wraps a torch tensor, not a Julia $(typeof(tensor)). " *
-                "For an array, use `TorchArray(lend(A))`, or `copyto!(similar(a), A)`.",
+            "a TorchArray wraps a tensor or an array, not a Julia $(typeof(tensor)). " *
+                "For one number, use `TorchArray(fill(x))`.",
         ))
     end
     return from_outline(ask(:outline, tensor)...)
+end
+
+function TorchArray(A::AbstractArray)
+    tensor = lend(A)
+    try
+        return TorchArray(tensor)
+    finally
+        release!(tensor)
+    end
 end
 
 TorchArray(a::TorchArray) = (check_live(a); a)
