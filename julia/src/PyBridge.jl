@@ -57,6 +57,7 @@ include("arrays/tracer.jl")
 include("arrays/program.jl")
 include("arrays/backlog.jl")
 include("arrays/torch_array.jl")
+include("arrays/views.jl")
 include("arrays/elementwise.jl")
 include("arrays/algebra.jl")
 

@@ -133,7 +133,8 @@ function LinearAlgebra.axpby!(α::Number, x::TorchArray, β::Number, y::TorchArr
     return y .= α .* reshape(x, size(y)) .+ β .* y
 end
 
-function Base.:+(a::TorchArray{T, 2}, J::LinearAlgebra.UniformScaling{S}) where {T, S}
+function Base.:+(a::TorchArray{T, 2}, J::LinearAlgebra.UniformScaling{S}) where {T, S <:
+    Number}
     n = LinearAlgebra.checksquare(refuse_if_split(a, "reach the diagonal of"))
     result = similar(a, promote_type(T, S)) .= a
     view(result, 1:(n + 1):(n * n)) .+= J.λ
