@@ -32,7 +32,8 @@ Test that `steps` calls of `f` never have `limit` more bytes allocated. In some 
 the holes between aligned blocks, so the resident size is allowed three times as much.
 """
 function test_bounded(f, steps, limit)
-    allocated = PyBridge.pyimport("pybridge._governor.readings").host_signal()
+    host_use = PyBridge.pyimport("pybridge._governor.readings").host_use
+    allocated() = first(host_use(0))
     before = most = allocated()
     grown = growth(() -> (f(); most = max(most, allocated())), steps)
     @test most - before < limit
