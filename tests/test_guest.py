@@ -228,7 +228,7 @@ def test_the_loader_can_report_a_precompilation_and_its_failure(tmp_path):
             f"{sys.argv[1]}/{name}"
         )
         try:
-            print(pybridge.seval(f"using {name}; ANSWER"))
+            print(pybridge.seval(f"using {name}; {name}.ANSWER"))
         except pybridge.JuliaError as error:
             print(error, file=sys.stderr)
     """

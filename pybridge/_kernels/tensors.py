@@ -13,10 +13,18 @@ from pybridge._memory.moving import check_memory, is_dense
 _bundles = itertools.count()
 
 
+@functools.cache
+def _keeps_bytes_elsewhere(device: torch.device) -> bool:
+    """As does a device that is written in Python. The meta device has none."""
+    return not torch.empty(1, device=device).untyped_storage().data_ptr()
+
+
 def _address(tensor: torch.Tensor) -> int:
-    """Of its storage. Julia only compares these, so one that has no memory gets a made-up one."""
+    """Of its storage. Julia only compares these, so a device that has none gets made-up ones."""
     storage = tensor.untyped_storage()
-    return (storage._cdata << 16) % 2**62 if tensor.is_meta else storage.data_ptr()
+    address = storage.data_ptr()
+    is_made_up = not address and _keeps_bytes_elsewhere(tensor.device)
+    return (storage._cdata << 16) % 2**62 if is_made_up else address
 
 
 def outline(tensor: Any) -> tuple[Any, ...]:

@@ -79,18 +79,19 @@ end
 
 is_scalar(a::TorchArray, indices) = all(i -> i isa Integer, to_indices(a, indices))
 
-function refuse_scalar()
+function refuse_scalar(a::TorchArray)
     throw(untraceable(
-        "be read or written one element at a time (scalar indexing), as by `$(outermost_call())`",
+        "be read or written one element at a time (scalar indexing), as by " *
+            "`$(outermost_call())`; its memory is on $(place_of(a).device)",
     ))
 end
 
 function Base.getindex(a::TorchArray, indices...)
-    return is_scalar(a, indices) ? refuse_scalar() : copy(view(a, indices...))
+    return is_scalar(a, indices) ? refuse_scalar(a) : copy(view(a, indices...))
 end
 
 function Base.setindex!(a::TorchArray, values, indices...)
-    is_scalar(a, indices) && refuse_scalar()
+    is_scalar(a, indices) && refuse_scalar(a)
     part = view(a, indices...)
     Base.setindex_shape_check(values, size(part)...)
     copyto!(part, values)
