@@ -283,7 +283,11 @@ def test_one_kernel_serves_every_rate_step_and_size(device):
 
 
 @pytest.mark.slow
-def test_with_no_compiler_it_says_so_once_and_is_right(tmp_path):
+@pytest.mark.parametrize(
+    ("variables", "notices"),
+    [({"CXX": "no-such-compiler"}, 1), ({"TORCH_COMPILE_DISABLE": "1"}, 0)],
+)
+def test_with_no_compiler_it_is_right_and_says_so_unless_asked_for(tmp_path, variables, notices):
     code = """
         import torch, pybridge
         x = torch.ones(2**17, requires_grad=True)
@@ -294,8 +298,8 @@ def test_with_no_compiler_it_says_so_once_and_is_right(tmp_path):
         optimizer.step()
         assert not x.any()
     """
-    done = run_python(code, env={"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": tmp_path})
-    assert done.stderr.count("run unfused") == 1
+    done = run_python(code, env=variables | {"TORCHINDUCTOR_CACHE_DIR": tmp_path})
+    assert done.stderr.count("run unfused") == done.stderr.count("compiling an update") == notices
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -68,19 +68,24 @@ def _peak(work: Callable[[], object], device: str) -> int:
 def rules(device: str, scale: float) -> Rows:
     pybridge.include(Path(__file__).with_name("rules.jl"))
     side = math.ceil(256 * math.sqrt(scale))  # at full size, large enough to be compiled
-    distances = pybridge.seval("""
-        function (device, side)
+    distance = pybridge.seval("""
+        function (i, device, side, Reference = Float32)
             there(A) = PyBridge.TorchArray(lend(copy(A)).to(device))
-            return Tuple(distance_from_array(rule, there, Float32, (side, side)) for rule in RULES)
-        end""")(device, side)
-    worst = max(distances, key=lambda distance: math.inf if math.isnan(distance) else distance)
+            return distance_from_array(RULES[i], there, Float32, (side, side); Reference)
+        end""")
+    count = pybridge.seval("length(RULES)")
+    distances = {i: distance(i, device, side) for i in range(1, count + 1)}
+    worst = max(distances, key=lambda i: math.inf if math.isnan(distances[i]) else distances[i])
     yield (
-        f"{len(distances)} settings of every rule, 20 steps",
+        f"{count} settings of every rule, 20 steps",
         "worst error",
         "`Array`",
-        worst,
+        distances[worst],
         1e-5,
     )
+    # This tells whose rounding the difference is.
+    from_wide = distance(worst, device, side, pybridge.seval("Float64"))
+    yield "The worst of those", "error", "`Array{Float64}`", from_wide, 1e-5
 
 
 def speed(device: str, scale: float) -> Rows:

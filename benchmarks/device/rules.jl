@@ -32,15 +32,18 @@ const RULES = [
     OptimiserChain(WeightDecay(), ClipNorm(1, 3), Descent()),
 ]
 
-"The largest difference between the weights, relative to the largest, after 20 steps."
-function distance_from_array(rule, there, T = Float32, size = (7, 5))
+"""
+The largest difference between the weights, relative to the largest, after 20 steps. The
+`Array` has elements of type `Reference`.
+"""
+function distance_from_array(rule, there, T = Float32, size = (7, 5); Reference = T)
     generator = Xoshiro(1)
-    ours = randn(generator, T, size)
-    theirs = there(ours)
+    start = randn(generator, T, size)
+    ours, theirs = Reference.(start), there(start)
     states = Optimisers.setup(rule, ours), Optimisers.setup(rule, theirs)
     for _ in 1:20
         gradient = randn(generator, T, size)
-        Optimisers.update!(states[1], ours, gradient)
+        Optimisers.update!(states[1], ours, Reference.(gradient))
         PyBridge.@scope (Optimisers.update!(states[2], theirs, there(gradient)); nothing)
     end
     return maximum(abs, Array(theirs) - ours) / maximum(abs, ours)

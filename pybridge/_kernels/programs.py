@@ -62,7 +62,6 @@ class Program:
         if any(storages.count(storages[i]) > 1 for i in self.written):
             return False  # torch cannot compile a write to one of two views, at any size
         if self._compiled is None:
-            _announce()
             self._compiled = _compile(self.eager)
         try:
             # Detached, or torch would compile again for each rank of their bases.
@@ -135,7 +134,10 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
 
     # torch keeps compiled versions, and limits their number, for each code object.
     own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
-    return torch.compile(own, dynamic=True)
+    compiled = torch.compile(own, dynamic=True)
+    if not torch._dynamo.config.disable:
+        _announce()
+    return compiled
 
 
 def _pieces(operands: list[torch.Tensor], most: int = 0) -> Iterator[list[torch.Tensor]]:
