@@ -8,19 +8,14 @@ JULIA_PROJECT must name a project that has PythonCall.
 
 import argparse
 import json
-import os
-import queue
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from tqdm import tqdm
 
 from benchmarks import children
+from benchmarks.race import Runner, races
 
 HERE = Path(__file__).resolve().parent
 
@@ -46,35 +41,13 @@ Results = dict[tuple[str, str], Any]
 MOST_STEPS = 100  # where a way is very slow, or would take gigabytes
 
 
-def start(workload: str, way: str, steps: int) -> subprocess.Popen[str]:
+def runner(workload: str, way: str, steps: int) -> Runner:
     if way == "full" or (way == "none" and workload != "mlp"):
         steps = min(steps, MOST_STEPS)
     command = children.python(HERE / "torch_loop.py", workload, steps)
     if way != "torch":
         command = children.julia(HERE / "loop.jl", workload, steps, way)
-    governor = "on" if way in ("govern", "scope") else "off"
-    environment = children.environment() | {"PYBRIDGE_GOVERNOR": governor}
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
-
-
-def run(workload: str, ways: list[str], steps: int, cores: queue.Queue[int]) -> Results:
-    core = cores.get()
-    running = {way: start(workload, way, steps * WORKLOADS[workload][2]) for way in ways}
-    try:
-        for way, child in running.items():
-            if child.stdout is None or child.stdout.readline() != "ready\n":
-                sys.exit(f"{workload} with {WAYS[way]} did not start. {__doc__.splitlines()[-1]}")
-            if hasattr(os, "sched_setaffinity"):
-                os.sched_setaffinity(child.pid, {core})
-        for child in running.values():
-            print(file=child.stdin, flush=True)
-        outputs = {way: child.communicate()[0] for way, child in running.items()}
-        return {(workload, way): json.loads(output) for way, output in outputs.items()}
-    finally:
-        for child in running.values():
-            child.kill()
-        cores.put(core)
+    return Runner(command, way in ("govern", "scope"))
 
 
 def table_of(results: Results) -> Table:
@@ -107,19 +80,12 @@ def main() -> None:
     if options.steps < 10 or options.steps % 10:
         parser.error("--steps must be a positive multiple of 10")
 
-    cores: queue.Queue[int] = queue.Queue()
-    for core in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else [0]:
-        cores.put(core)
+    def runners(workload: str) -> dict[str, Runner]:
+        _, ways, multiple = WORKLOADS[workload]
+        return {x: runner(workload, x, options.steps * multiple) for x in ways if x in options.ways}
 
-    def measure(workload: str) -> Results:
-        ways = [way for way in WORKLOADS[workload][1] if way in options.ways]
-        return run(workload, ways, options.steps, cores)
-
-    results: Results = {}
-    with ThreadPoolExecutor(min(cores.qsize(), 2)) as pool:
-        measured = pool.map(measure, options.workloads)
-        for result in tqdm(measured, total=len(options.workloads), disable=None):
-            results |= result
+    by_workload = races(options.workloads, runners)
+    results = {(w, way): result for w, ways in by_workload.items() for way, result in ways.items()}
     Console().print(table_of(results))
     if options.json:
         rows = [{"workload": w, "way": way, **result} for (w, way), result in results.items()]

@@ -66,6 +66,10 @@ class Meter:
         reset_peak()
         print("ready", flush=True)
         sys.stdin.readline()  # until the other ways are ready too
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._python_gc_seconds = 0.0
         self._started, self._started_cpu = time.perf_counter(), time.process_time()
 
     def _time_collection(self, phase: str, _info: object) -> None:
@@ -75,13 +79,18 @@ class Meter:
         self._peaks.append((peak_bytes() - self._baseline) / MIB)
         reset_peak()
 
-    def report(self, steps: int, loss: float, julia_gc_seconds: float = 0) -> None:
+    def runs_away(self) -> bool:
+        """Whether the peak has risen by a gigabyte since the first tick."""
+        return self._peaks[-1] > self._peaks[0] + 1024
+
+    def report(self, steps: int, loss: float, julia_gc_seconds: float = 0, **more: int) -> None:
         seconds = time.perf_counter() - self._started
         result = {
             "steps": steps,
             "loss": loss,
             "step_ms": 1000 * (time.process_time() - self._started_cpu) / steps,
+            "baseline_mib": self._baseline / MIB,
             "peaks_mib": self._peaks,
             "collector_share": (julia_gc_seconds + self._python_gc_seconds) / seconds,
         }
-        print(json.dumps(result), flush=True)
+        print(json.dumps(result | more), flush=True)

@@ -18,6 +18,7 @@ include("errors.jl")
 # A folder uses only those before it.
 
 include("abi/runtime.jl")
+include("abi/frames.jl")
 include("abi/cpython.jl")
 include("abi/dlpack.jl")
 include("abi/return_queue.jl")
@@ -64,6 +65,7 @@ include("arrays/algebra.jl")
 include("governor/reclaim.jl")
 include("governor/out_of_memory.jl")
 
+include("report/holdings.jl")
 include("report/report.jl")
 
 include("training/objective.jl")

@@ -95,7 +95,8 @@
         @test !PyBridge.govern!(false)
         @test table() == original
         extension = Base.get_extension(PyBridge, :PyBridgePythonCallExt)
-        @test !@test_logs (:warn, r"@scope") extension.set_hook(true; version = v"0.9.999")
+        bypassed() = extension.set_hook(true; install = Returns(nothing))
+        @test !@test_logs (:warn, r"trial call.*@scope") bypassed()
         @test table() == original
     end
 end

@@ -1,38 +1,37 @@
 """When to collect. It sees only numbers and a clock that it is given, so a series can be replayed.
 
-Growth is measured from the *baseline*, which is what recent collections left. They happen where
-memory is highest, so the baseline includes the step's own working set.
+Julia makes old whatever two collections find alive, and only a full collection frees what is old.
+So a step should have one collection at most, where it holds least. To that end, growth is measured
+from one pass of a *place* to the next: a step's own working set is then no growth, and the first
+place to see any is at the start of the next step.
 
 - Growth past the *allowance* is always collected. That is the bound.
-- Once a leak is known or likely, far smaller growth is collected too, within a share of the time.
-- What minor collections leave behind is either live or old. A full collection tells which, and
-  the baseline rises if it was live.
+- Once a leak is known or likely, far smaller growth is collected too.
+- What minor collections leave behind is either live or old. A full collection tells which.
 """
 
-import collections
 import enum
 import math
-import statistics
 from dataclasses import dataclass
 
+from pybridge._governor.accounts import FRUITFUL, HEADROOM, MIB, Account, MinorCost
 from pybridge._governor.budget import Budget
+from pybridge._governor.places import BRIDGE_CALL, END_OF_STEP, LeakDetector, Place, Timing
 
-MIB = 2**20
 DEFAULT_ALLOWANCE = 256 * MIB
-HEADROOM = 8 * MIB
-FRUITFUL = 4 * MIB  # freed by one collection
 MINOR_SHARE = 0.03  # of wall time
 FULL_SHARE = 0.015
 FIRST_FULL_SECONDS = 0.1  # assumed until one has been timed
+ROUTINE_SECONDS = 60  # between the full collections that no growth calls for
+RENEWAL_LENGTH = 3  # collections
 FASTEST_GROWTH = 5e9  # bytes a second
-FLOORS = 4  # collections that the baseline remembers
-WINDOW = 256  # readings below the baseline, after which it comes down
 
 
 class Action(enum.Enum):
     NOTHING = enum.auto()
     MINOR = enum.auto()  # Julia's young generation
-    FULL = enum.auto()  # all of Julia's heap
+    RENEWAL = enum.auto()  # the same, after which Julia spreads a full collection over the next two
+    FULL = enum.auto()  # all of Julia's heap, now
     LADDER = enum.auto()  # both collectors, then the caches
 
 
@@ -44,59 +43,6 @@ class Reading:
     limit: int  # the value of `used` at which allocation would fail
     capacity: int  # what a budget in percent is a share of
     exact: bool = True  # false if `used` may not fall when memory is freed
-
-
-class _Account:
-    """Keeps one kind of work within a share of wall time."""
-
-    def __init__(self, share: float, opens_at: float, credit: float) -> None:
-        self._share = share
-        self._opens_at = opens_at
-        self._credit = credit  # seconds of quiet that may be saved up
-
-    def is_open(self, now: float) -> bool:
-        return now >= self._opens_at
-
-    def charge(self, started: float, ended: float) -> None:
-        # Old debts lapse, or a spell of forced collections would be paid for long after.
-        since = min(max(self._opens_at, started - self._credit), started)
-        self._opens_at = since + (ended - started) / self._share
-
-
-class _MinorCost:
-    """How much of a minor collection's time could be saved by running fewer."""
-
-    def __init__(self) -> None:
-        self._recent = collections.deque([0.0] * 5, maxlen=5)
-        self._per_byte_when_small: collections.deque[float] = collections.deque(maxlen=3)
-
-    def of(self, seconds: float, freed: int) -> float:
-        self._recent.append(seconds)
-        if FRUITFUL <= freed <= 2 * HEADROOM:
-            self._per_byte_when_small.append(seconds / freed)
-        elif freed > HEADROOM and seconds / freed > min(self._per_byte_when_small or [1]) / 1.5:
-            return 0  # no cheaper in bulk, as with many tiny tensors: waiting only takes memory
-        # One that was held up, or had to compile, must not hold the next ones back.
-        return statistics.median(self._recent)
-
-
-class _LeakDetector:
-    """Tells a leak from a warm-up, without collecting, by the use at the end of each step."""
-
-    def __init__(self, used: int) -> None:
-        self._last = used
-        self._rises: list[int] = []
-
-    def step_ended(self, used: int) -> None:
-        rise, self._last = used - self._last, used
-        self._rises = [*self._rises[-2:], rise] if rise >= MIB else []
-
-    def sees_leak(self) -> bool:
-        """After three rises in a row, or two that are large and alike, as a warm-up's are not."""
-        rises = self._rises
-        if len(rises) == 2:
-            return min(rises) > HEADROOM and math.isclose(*rises, rel_tol=0.05)
-        return len(rises) == 3
 
 
 class Policy:
@@ -113,122 +59,167 @@ class Policy:
         self._origin = origin
         self._budget = budget
         self._eager = eager
-        self._floors = collections.deque([first.used], maxlen=FLOORS)
-        self._clean = first.used  # what the last full collection left
-        self._minors = _Account(MINOR_SHARE, now - 1, credit=1)
-        self._fulls = _Account(FULL_SHARE, now + FIRST_FULL_SECONDS / FULL_SHARE, credit=0)
-        self._headroom = HEADROOM
-        self._rising_floors = 0
+        self._minors = Account(MINOR_SHARE, now - 1, credit=1)
+        self._fulls = Account(FULL_SHARE, now + FIRST_FULL_SECONDS / FULL_SHARE, credit=0)
+        self._minor_cost = MinorCost()
         self._garbage_rate = 0.0
-        self._minor_cost = _MinorCost()
-        self._detector = _LeakDetector(first.used)
-        self._window_peak = self._window_length = 0
-        self._last_minor = now
+        self._last_minor = self._last_full = now
         self._period = math.inf
-        self._at_last_decision = first.used
+        self._renewing = 0  # collections until a renewal is over
+        self._renewal_seconds = 0.0
+        self.start_from(first)
 
-    def patience(self, reading: Reading) -> float:
-        """The seconds for which the next reading can safely wait."""
+    def start_from(self, reading: Reading) -> None:
+        """Forget the places, as after a `reclaim` that the user asked for."""
+        used = reading.used
+        self._places = {key: Place(used, clean=used) for key in (BRIDGE_CALL, END_OF_STEP)}
+        self._place = self._places[BRIDGE_CALL]  # of the last decision
+        self._collections = 0
+        self._left = self._most_left = self._clean = self._at_last_decision = used
+        self._detector = LeakDetector(used)
+        self._origin = min(self._origin, used)
+
+    def patience(self, reading: Reading, *, for_peak: bool) -> float:
+        """The seconds for which the last decision's place can safely go unread."""
         seconds = self._room(reading) / FASTEST_GROWTH
-        if self._garbage_rate:  # often enough to find each step's highest point
-            seconds = min(seconds, self._headroom_now() / self._garbage_rate / 8)
+        if self._garbage_rate:
+            seconds = min(seconds, self._headroom() / self._garbage_rate / (8 if for_peak else 2))
         return seconds
-
-    def _room(self, reading: Reading) -> int:
-        """How much more may be used before a collection is forced."""
-        baseline = max(self._floors)
-        return baseline + self._allowance(baseline, reading) - reading.used
 
     def _live(self, used: int) -> int:
         return max(used - self._origin, 0)
 
-    def _allowance(self, baseline: int, reading: Reading) -> int:
-        live = self._live(baseline)
-        if self._budget is None:
-            allowance = max(DEFAULT_ALLOWANCE, live // 2)
-        else:
-            # A budget that live data has filled would otherwise be collected at every check.
-            budget = self._budget.bytes_of(reading.capacity)
-            allowance = max(budget - live, budget // 4, live // 4, MIB)
-        return min(allowance, max((reading.limit - baseline) // 2, reading.limit // 100))
+    def _headroom(self) -> int:
+        return max(HEADROOM, self._live(self._place.baseline) // 10)
 
-    def decide(self, reading: Reading, now: float, *, end_of_step: bool) -> Action:
+    def _hard_allowance(self, baseline: int, reading: Reading) -> int:
+        """The growth that the budget and the real limit leave room for."""
+        room = max((reading.limit - baseline) // 2, reading.limit // 100)
+        if self._budget is None:
+            return room
+        # A budget that live data has filled would otherwise be collected at every check.
+        budget, live = self._budget.bytes_of(reading.capacity), self._live(baseline)
+        return min(room, max(budget - live, budget // 4, live // 4, MIB))
+
+    def _allowance(self, baseline: int, reading: Reading) -> int:
+        hard = self._hard_allowance(baseline, reading)
+        return (
+            hard if self._budget else min(hard, max(DEFAULT_ALLOWANCE, self._live(baseline) // 2))
+        )
+
+    def _room(self, reading: Reading) -> int:
+        """How much more may be used here before a collection is forced."""
+        baseline = self._place.baseline
+        return baseline + self._allowance(baseline, reading) - reading.used
+
+    def decide(
+        self,
+        reading: Reading,
+        now: float,
+        *,
+        end_of_step: bool,
+        key: int = BRIDGE_CALL,
+        timing: Timing = Timing.UNKNOWN,
+    ) -> Action:
         used = self._at_last_decision = reading.used
-        self._watch(used, end_of_step)
-        baseline = max(self._floors)
-        if self._room(reading) < 0:
-            return Action.MINOR
-        suspected = self._eager or self._detector.sees_leak()
-        grown = used > baseline + self._headroom_now()
-        overdue = now - self._last_minor >= self._period
-        if suspected and (grown or overdue) and self._minors.is_open(now):
-            return Action.MINOR
+        if end_of_step:
+            key = END_OF_STEP
+            self._detector.step_ended(used)
+        if key not in self._places:
+            self._places[key] = Place(used, clean=None)
+        place = self._place = self._places[key]
+        place.watch(used, self._collections)
+        if used > self._most_left + self._hard_allowance(self._most_left, reading):
+            return self._minor(now)  # whatever this place has seen
+        if self._has_grown(reading, now, timing):
+            if timing is not Timing.POOR or place.passed_over:
+                return self._minor(now)
+            place.pass_over(used)
         budget = self._budget and self._budget.bytes_of(reading.capacity)
-        if budget and self._live(min(used, self._floors[-1])) > budget and self._fulls.is_open(now):
+        if budget and self._live(min(used, self._left)) > budget and self._fulls.is_open(now):
             return Action.FULL
         return Action.NOTHING
 
-    def _watch(self, used: int, end_of_step: bool) -> None:
-        if end_of_step:
-            self._detector.step_ended(used)
-        self._window_peak = max(self._window_peak, used)
-        self._window_length += 1
-        if self._window_length == WINDOW:
-            if self._window_peak < max(self._floors):
-                self._settle_at(self._window_peak)
-                self._clean = min(self._clean, self._window_peak)
-            self._window_peak = self._window_length = 0
+    def _has_grown(self, reading: Reading, now: float, timing: Timing) -> bool:
+        if self._room(reading) < 0:
+            return True
+        if not (self._eager or self._detector.sees_leak()):
+            return False
+        # A poor place waits for this much twice.
+        headroom = self._headroom() // (1 if timing is Timing.UNKNOWN else 2)
+        grown = reading.used > self._place.baseline + max(headroom, self._place.spacing)
+        if grown and timing is Timing.GOOD:
+            return True  # no more often than one placed by hand, so its time is not rationed
+        overdue = now - self._last_minor >= self._period
+        return (grown or overdue) and self._minors.is_open(now)
 
-    def _settle_at(self, used: int) -> None:
-        self._floors.clear()
-        self._floors.append(used)
-
-    def start_from(self, reading: Reading) -> None:
-        """Take note of a `reclaim` that the user asked for."""
-        self._settle_at(reading.used)
-        self._clean = reading.used
-        self._detector = _LeakDetector(reading.used)
-        self._origin = min(self._origin, reading.used)
+    def _minor(self, now: float) -> Action:
+        clean, floors = self._place.clean, self._place.floors
+        left_behind = clean is not None and floors and floors[-1] > clean + self._headroom()
+        # Now and then even if nothing has grown: data that was live may have been dropped.
+        due = left_behind or now - self._last_full > ROUTINE_SECONDS
+        renews = due and self._eager and not self._renewing and self._fulls.is_open(now)
+        return Action.RENEWAL if renews else Action.MINOR
 
     def after(self, action: Action, reading: Reading, started: float, ended: float) -> Action:
         """Learn from a collection, whichever pool asked for it, and say what should follow."""
         used = reading.used
         self._origin = min(self._origin, used)
-        self._detector = _LeakDetector(used)
+        self._detector = LeakDetector(used)
         freed, self._at_last_decision = self._at_last_decision - used, used
-        if action is Action.MINOR:
-            return self._after_minor(reading, freed, started, ended)
+        self._collections += 1
+        if action is Action.RENEWAL:
+            self._renewing, self._renewal_seconds = RENEWAL_LENGTH, 0
+        following = Action.NOTHING
+        if action in (Action.FULL, Action.LADDER):
+            self._after_full(used, started, ended)
+        elif self._renewing == 1:
+            self._after_full(used, started - self._renewal_seconds, ended)
+        else:
+            following = self._after_minor(reading, freed, started, ended)
+        self._place.collected(used, self._collections)
+        self._left, self._most_left = used, max(self._most_left, used)
+        return following
+
+    def _after_full(self, used: int, started: float, ended: float) -> None:
         self._fulls.charge(started, ended)
-        self._last_minor = ended  # or its time would count as a lull in the garbage
-        self._headroom = max(self._headroom * 9 // 10, HEADROOM)
-        if freed >= FRUITFUL:
-            self._floors.clear()
-        self._floors.append(used)
-        self._clean = used
-        return Action.NOTHING
+        self._last_minor = self._last_full = ended  # or its time would count as a lull in garbage
+        self._renewing = 0
+        place = self._place
+        fall = max(place.baseline - used, 0)
+        # Results that are held across collections become old, unless those are further apart.
+        too_close = place.rises >= 2 and fall >= place.stride
+        place.spacing = place.stride * 3 // 2 if too_close else place.spacing * 9 // 10
+        place.rises = 0
+        change_in_live = 0 if place.clean is None else used - place.clean
+        for other in self._places.values():
+            other.shift(fall, change_in_live)
+        self._most_left -= fall
+        self._clean = place.clean = used
 
     def _after_minor(self, reading: Reading, freed: int, started: float, ended: float) -> Action:
-        self._minors.charge(ended - self._minor_cost.of(ended - started, freed), ended)
+        if self._renewing:
+            self._renewing -= 1
+            self._renewal_seconds += ended - started
+        else:
+            self._minors.charge(ended - self._minor_cost.of(ended - started, freed), ended)
         self._eager |= freed >= FRUITFUL or not reading.exact
+        place, used = self._place, reading.used
         elapsed, self._last_minor = started - self._last_minor, started
-        rise = reading.used - self._floors[-1]
+        rise = used - (place.floors[-1] if place.floors else place.baseline)
         # It falls slowly, so that one slow step does not make the next one's peak go unread.
         self._garbage_rate = max((freed + rise) / max(elapsed, 1e-6), 0.9 * self._garbage_rate)
         if not reading.exact and freed + rise > HEADROOM:
             # Freed memory that stays resident hides the next garbage, so a wait for more growth
             # would be longer each time. Keep to the fastest pace that was needed instead.
             self._period = min(self._period, elapsed)
-        # Julia makes old whatever two collections find alive, such as a result that is held
-        # across a step. If each leaves more than the last, they are too close together.
-        self._rising_floors = self._rising_floors + 1 if min(rise, freed) >= MIB else 0
-        if self._rising_floors >= 2:
-            self._headroom = max(self._headroom, (freed + rise) * 5 // 4)
-            self._rising_floors = 0
-        self._floors.append(reading.used)
-        if reading.used > self._clean + self._allowance(self._clean, reading):
-            return Action.LADDER
-        # Now and then even if nothing has grown: data that was live may have been dropped.
-        return Action.FULL if self._eager and self._fulls.is_open(ended) else Action.NOTHING
-
-    def _headroom_now(self) -> int:
-        return max(self._headroom, self._live(max(self._floors)) // 10)
+        if rise >= max(MIB, freed // 16):
+            place.rises, place.stride = place.rises + 1, freed + rise
+        elif not self._renewing:
+            place.rises = 0
+        if place.clean is None:
+            # What a first step leaves behind is most likely live: gradients, or results.
+            place.clean, most = used, self._clean + self._hard_allowance(self._clean, reading)
+        else:
+            most = place.clean + self._allowance(place.clean, reading)
+        return Action.LADDER if used > most else Action.NOTHING

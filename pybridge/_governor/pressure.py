@@ -4,14 +4,33 @@ import collections
 import os
 import threading
 import time
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from pybridge._governor.accounts import MIB
 from pybridge._governor.budget import Budget, parse_budget
 from pybridge._governor.ladder import Reclaimed, in_julia, ladder
+from pybridge._governor.places import BRIDGE_CALL, Timing
 from pybridge._governor.policy import Action, Policy, Reading
 from pybridge._governor.readings import Gauges, keep_freed_pages
 
 # Automatic checks take about 1% of the time, or up to 6% when memory is growing fast.
 _LONGEST_WAIT, _SHORTEST_WAIT = 100, 16  # times a check's own cost
+_STAGES = {Action.MINOR: "julia_minor", Action.RENEWAL: "julia_renewal", Action.FULL: "julia_full"}
+_FIRST_CHECKS = 3  # of a function's calls, which come without a wait
+_HEAVY_BYTES, _HEAVY_SECONDS = MIB, 0.01
+
+_Pools = list[tuple[Policy, Reading]]
+
+
+@dataclass
+class _Callee:
+    """What the last checked call of one Python function did."""
+
+    checks: int = 0
+    began: float = 0
+    used: int = 0
+    is_heavy: bool = False
 
 
 class _Governor:
@@ -21,11 +40,13 @@ class _Governor:
         self._eager = eager or self._budget is not None
         self._gauges = Gauges()
         self._policies: dict[str, Policy] = {}
+        self._callees: dict[int, _Callee] = collections.defaultdict(_Callee)
+        self._knows_heavy_calls = False
         self._busy = threading.Lock()
         self._costs: collections.deque[float] = collections.deque(maxlen=8)
         self._read()
 
-    def _read(self) -> list[tuple[Policy, Reading]]:
+    def _read(self) -> _Pools:
         pools = []
         for name, reading in self._gauges.read().items():
             if name not in self._policies:
@@ -37,50 +58,84 @@ class _Governor:
             pools.append((self._policies[name], reading))
         return pools
 
-    def check(self, end_of_step: bool) -> tuple[bool, float]:
+    def check(self, end_of_step: bool, key: int) -> tuple[bool, float]:
         """Collect if need be. Returns whether it did, and the seconds until the next check."""
         if self._busy.locked():
             return False, 0.0
         with self._busy:
             began = time.perf_counter()
-            pools = self._read()
-            now = time.monotonic()
-            action = _strongest([p.decide(r, now, end_of_step=end_of_step) for p, r in pools])
+            callee = None if key == BRIDGE_CALL else self._callees[key]
+            timing = Timing.POOR if self._knows_heavy_calls and not end_of_step else Timing.UNKNOWN
+            timing = Timing.GOOD if callee and callee.is_heavy else timing
+            pools, now = self._read(), time.monotonic()
+            action = _strongest(
+                p.decide(r, now, end_of_step=end_of_step, key=key, timing=timing) for p, r in pools
+            )
             self._costs.append(time.perf_counter() - began)
-            collected = action is not Action.NOTHING
-            while action is not Action.NOTHING:
-                if self._eager:  # which only `govern` or a budget makes it
-                    keep_freed_pages()
-                started = time.monotonic()
-                if action is Action.LADDER:
-                    ladder()
-                else:
-                    in_julia("julia_minor" if action is Action.MINOR else "julia_full")
-                now = time.monotonic()
-                pools = self._read()
-                action = _strongest([p.after(action, r, started, now) for p, r in pools])
-            patience = min(policy.patience(reading) for policy, reading in pools)
-            cost = min(self._costs)  # not that of a check that was held up, or read the limits
-            wait = max(min(_LONGEST_WAIT * cost, patience), _SHORTEST_WAIT * cost)
-            return collected, wait
+            if action is not Action.NOTHING:
+                pools = self._collect(action)
+            if callee:
+                callee.checks += 1
+                callee.began, callee.used = time.monotonic(), _total(pools)
+            return action is not Action.NOTHING, self._wait(pools, callee)
+
+    def _collect(self, action: Action) -> _Pools:
+        if self._eager:  # which only `govern` or a budget makes it
+            keep_freed_pages()
+        while True:
+            started = time.monotonic()
+            if action is Action.LADDER:
+                ladder()
+            else:
+                in_julia(_STAGES[action])
+            now, pools = time.monotonic(), self._read()
+            action = _strongest([p.after(action, r, started, now) for p, r in pools])
+            if action is Action.NOTHING:
+                return pools
+
+    def _wait(self, pools: _Pools, callee: _Callee | None) -> float:
+        if callee and callee.checks < _FIRST_CHECKS:
+            return 0.0
+        patience = min(policy.patience(reading, for_peak=not callee) for policy, reading in pools)
+        cost = min(self._costs)  # not that of a check that was held up, or read the limits
+        if callee and not callee.is_heavy:
+            cost *= len(self._callees)  # which share the time
+        return max(min(_LONGEST_WAIT * cost, patience), _SHORTEST_WAIT * cost)
+
+    def weigh(self, key: int) -> None:
+        callee = self._callees.get(key)
+        if callee and not self._busy.locked():
+            slow = time.monotonic() - callee.began >= _HEAVY_SECONDS
+            callee.is_heavy = slow or _total(self._read()) - callee.used >= _HEAVY_BYTES
+            self._knows_heavy_calls |= callee.is_heavy
 
     def start_afresh(self) -> None:
         for policy, reading in self._read():
             policy.start_from(reading)
 
 
-def _strongest(actions: list[Action]) -> Action:
+def _total(pools: _Pools) -> int:
+    return sum(reading.used for _, reading in pools)
+
+
+def _strongest(actions: Iterable[Action]) -> Action:
     return max(actions, key=lambda action: action.value)
 
 
 _governor: _Governor | None = None
 
 
-def check(end_of_step: bool) -> tuple[bool, float]:
+def check(end_of_step: bool, key: int = BRIDGE_CALL) -> tuple[bool, float]:
     global _governor
     if _governor is None:
         _governor = _Governor(None, eager=False)
-    return _governor.check(end_of_step)
+    return _governor.check(end_of_step, key)
+
+
+def weigh(key: int) -> None:
+    """Note whether the call that followed the check at `key` took memory or time."""
+    if _governor is not None:
+        _governor.weigh(key)
 
 
 def checks_automatically() -> bool:

@@ -2,14 +2,16 @@
 
 import bisect
 import collections
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pybridge._governor.readings import loaded_torch
-from pybridge._report.graph import saved_tensors
-from pybridge._report.roots import Hold, julia_holds, walk_everything
-from pybridge._report.walk import Owner, Path
+from pybridge._report.julia import Hold, Julia
+from pybridge._report.owners import IN_JULIA, NAMELESS, Owner, Path
+from pybridge._report.roots import UNCOLLECTED, walk_everything
+from pybridge._report.walk import Found
 
 
 class Block(NamedTuple):
@@ -25,6 +27,7 @@ class Claim:
     path: Path
     through_graph: bool = False
     own_bytes: int | None = None  # of the tensor, which may be a small view of the block
+    in_julia: bool = False
 
 
 @dataclass
@@ -61,6 +64,9 @@ def _block_of(storage: Any) -> Block:
 
 def _blocks(torch: Any, tensor: Any) -> Iterator[tuple[Block, int]]:
     """The memory behind `tensor`, and how many bytes of each block it uses."""
+    if type(tensor) is torch.UntypedStorage:
+        yield from [(_block_of(tensor), tensor.nbytes())] if tensor.data_ptr() else []
+        return
     try:
         if tensor.layout is torch.strided:
             parts = [tensor]
@@ -76,35 +82,35 @@ def _blocks(torch: Any, tensor: Any) -> Iterator[tuple[Block, int]]:
         return
 
 
-def _handle_claim(hold: Hold) -> Claim:
-    owner = Owner((hold.name,), "queued" if hold.queued else "julia", hold.made_at)
-    if hold.value is None:
-        return Claim(Block("cpu", hold.address, hold.address + hold.nbytes), owner, owner.path)
-    return Claim(_block_of(hold.value), owner, owner.path, own_bytes=hold.nbytes)
+def _claims_of(torch: Any, found: Found) -> Iterator[Claim]:
+    value, owner, path, through_graph, own_bytes = found
+    if type(value) is Hold:
+        span = Block("cpu", value.address, value.address + value.nbytes)
+        block = span if value.value is None else _block_of(value.value)
+        yield Claim(block, owner, path, through_graph, value.nbytes, owner.kind != "queued")
+        return
+    for block, own in _blocks(torch, value):
+        used = own if own_bytes is None else own_bytes
+        yield Claim(block, owner, path, through_graph, used, owner.whole.kind in IN_JULIA)
 
 
-def _claims(holds: list[Hold]) -> list[Claim]:
-    """In order of precedence: names, Julia's handles, their graphs, and then the nameless."""
-    handles = [_handle_claim(hold) for hold in holds if hold.address]
+def _precedence(claim: Claim) -> int:
+    """Names go first, then the graphs that they hold, then all that only waits or has no name."""
+    kind = claim.owner.kind
+    if kind in NAMELESS or kind in ("bridge", "queued"):
+        return {"bridge": 3, "outside": 4, "queued": 5}.get(kind, 6)
+    return 2 if claim.through_graph else int(kind == "running")
+
+
+def _claims(julia: Julia) -> list[Claim]:
     torch = loaded_torch()
-    if torch is None:
-        return handles
-    named: list[Claim] = []
-    nameless: list[Claim] = []
-    in_graphs: list[Claim] = []
-    seen_nodes: dict[int, Any] = {}
-    with torch._C.DisableTorchFunction():
-        for tensor, owner, path in walk_everything(torch, holds):
-            has_name = owner.kind not in ("outside", "garbage")
-            for block, own in _blocks(torch, tensor):
-                (named if has_name else nameless).append(Claim(block, owner, path, own_bytes=own))
-            # A view holds its base, whose graph is not the view's own if it was made under no_grad.
-            for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
-                for saved in saved_tensors(node, seen_nodes) if node is not None else ():
-                    if isinstance(saved, torch.Tensor):
-                        claims = (Claim(b, owner, path, True) for b, _ in _blocks(torch, saved))
-                        (in_graphs if has_name else nameless).extend(claims)
-    return [*named, *handles, *in_graphs, *nameless]
+    with torch._C.DisableTorchFunction() if torch else contextlib.nullcontext():
+        found = walk_everything(torch, julia) if torch else []
+        for hold in julia.holds:
+            if hold.address:
+                name = UNCOLLECTED if hold.kind == "uncollected" else hold.name
+                found.append(Found(hold, Owner((name,), hold.kind, hold.made_at), (name,)))
+        return sorted((claim for x in found for claim in _claims_of(torch, x)), key=_precedence)
 
 
 def _overlapping_groups(blocks: Iterable[Block]) -> Iterator[list[Block]]:
@@ -147,22 +153,23 @@ def _total_by_device(claims: list[Claim]) -> dict[str, int]:
     return totals
 
 
-def take_census() -> Census:
-    claims = _claims(julia_holds())
+def take_census(*, with_arrays: bool) -> Census:
+    """`with_arrays` counts Julia's own arrays too."""
+    claims = _claims(Julia(with_arrays=with_arrays))
     accounts: dict[tuple[Any, str], Account] = {}
     first_owner: dict[Block, Owner] = {}
     for claim, nbytes in zip(claims, _new_bytes([c.block for c in claims]), strict=True):
         owner = claim.owner
         first = first_owner.setdefault(claim.block, owner)
-        # Julia's nameless holds are many and alike, so those made at one line share an account.
-        key = (owner.path, owner.made_at) if owner.kind in ("julia", "queued") else owner
+        # Holds that have one name, and were made at one line, share an account.
+        key = (owner.path, owner.made_at) if len(owner.path) == 1 else owner
         device = claim.block.device
         if nbytes or (key, device) in accounts:
             accounts.setdefault((key, device), Account(owner, device)).charge(claim, nbytes)
-        if not claim.through_graph and owner.kind not in ("outside", "garbage"):
+        if not claim.through_graph:
             first.note_other(owner)
     return Census(
         [account for account in accounts.values() if account.nbytes],
-        _total_by_device([c for c in claims if c.owner.kind == "julia"]),
+        _total_by_device([c for c in claims if c.in_julia]),
         _total_by_device([c for c in claims if c.owner.kind == "queued"]),
     )

@@ -27,6 +27,23 @@ def instance_dict(value: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+class _NoArray:
+    pass
+
+
+def array_class() -> Any:
+    """NumPy's, which the collector neither tracks nor sees into."""
+    return getattr(sys.modules.get("numpy"), "ndarray", _NoArray)
+
+
+def last_base(array: Any) -> Any:
+    """What owns the memory of a NumPy array, if no array does."""
+    kind = array_class()
+    while issubclass(type(array), kind):
+        array = kind.base.__get__(array)
+    return array
+
+
 def frame_locals(frame: types.FrameType) -> list[tuple[str, Any]]:
     """A function frame's variables, leaving no copy of them behind."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
@@ -49,8 +66,11 @@ def edges(value: Any) -> Iterable[Edge]:
     if kind is types.TracebackType:
         return [("unnamed", None, value.tb_frame), ("unnamed", None, value.tb_next)]
     if kind is types.FunctionType:  # but not its globals, which are reached by their own names
-        parts = (value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__)
-        return [("unnamed", None, part) for part in parts]
+        code = value.__code__
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        parts = (value.__defaults__, value.__kwdefaults__, value.__dict__)
+        closed_over: list[Edge] = [("local", (code.co_name, name), cell) for name, cell in cells]
+        return [*closed_over, *(("unnamed", None, part) for part in parts)]
     return _general_edges(value, kind)
 
 
@@ -64,9 +84,9 @@ def _general_edges(value: Any, kind: type) -> Iterator[Edge]:
     attributes = instance_dict(value)
     for name, item in list(attributes.items()):
         yield "attribute", name, item
-    numpy = sys.modules.get("numpy")
-    if numpy and issubclass(kind, numpy.ndarray):  # which the collector does not see into
-        yield "attribute", "base", numpy.ndarray.base.__get__(value)
+    if issubclass(kind, array := array_class()) and array.dtype.__get__(value).kind == "O":
+        for item in array.flat.__get__(value):
+            yield "item", ..., item
     for item in gc.get_referents(value):
         if item is not attributes:
             yield "unnamed", None, item

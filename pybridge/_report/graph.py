@@ -1,8 +1,10 @@
-"""The tensors that an autograd graph keeps for its backward pass."""
+"""What an autograd graph keeps for its backward pass."""
 
 import functools
 from collections.abc import Iterator
 from typing import Any
+
+from pybridge._report.edges import instance_dict
 
 
 @functools.cache
@@ -11,7 +13,12 @@ def _saved_names(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
 
-def saved_tensors(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def nodes_of(tensor: Any) -> list[Any]:
+    # A view holds its base, whose graph is not the view's own if it was made under no_grad.
+    return [node for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)) if node]
+
+
+def kept_below(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """What the nodes below `root` hold, skipping those in `seen` and adding the rest to it.
 
     `seen` holds the nodes, since a node's Python object lasts only while something refers to it.
@@ -29,7 +36,11 @@ def saved_tensors(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
             except RuntimeError:  # freed by a backward pass
                 continue
             for entry in saved if isinstance(saved, tuple) else (saved,):
+                # A tensor, or what a hook packed it into. A checkpoint's hook holds its inputs.
                 yield getattr(entry, "data", None)
+                yield getattr(entry, "unpack_hook", None)
         if node_type.__name__ == "AccumulateGrad":
             yield node.variable
+        elif instance_dict(node):
+            yield node  # a custom Function's context
         pending += [child for child, _ in node.next_functions]

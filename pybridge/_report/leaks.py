@@ -8,7 +8,7 @@ from pybridge._governor.budget import format_bytes
 from pybridge._governor.pressure import reclaim
 from pybridge._governor.readings import loaded_torch
 from pybridge._ownership import stats
-from pybridge._report.report import Report, report
+from pybridge._report.report import Report, take_report
 
 
 class LeakCheck:
@@ -47,7 +47,7 @@ def _settled() -> tuple[Report, dict[str, int]]:
         # The first matrix product on each stream and thread allocates one, which torch keeps.
         torch._C._cuda_clearCublasWorkspaces()
     reclaim()
-    return report(), stats()
+    return take_report(with_arrays=False), stats()
 
 
 @contextlib.contextmanager

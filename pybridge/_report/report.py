@@ -6,19 +6,7 @@ from typing import Any, NamedTuple
 
 from pybridge._report.census import Account, take_census
 from pybridge._report.devices import DeviceUse, device_uses
-from pybridge._report.walk import spell_path
-
-_CURES = {
-    "variable": "del it or clear it, or call pybridge.release on it",
-    "model": "del it and its optimizer, or call pybridge.release on both",
-    "optimizer": "del the optimizer, or call pybridge.release on it",
-    "history": "run %reclaim",
-    "traceback": "run %reclaim, or set sys.last_traceback, last_value and last_exc to None",
-    "julia": "release! it in Julia, or make it inside a @scope; if Julia dropped it, reclaim()",
-    "queued": "the next bridge call, or reclaim(), frees it",
-    "outside": "if a Py or PyObject in Julia holds it, release! that or call reclaim()",
-    "garbage": "call pybridge.reclaim()",
-}
+from pybridge._report.owners import spell_path
 
 
 class Holder(NamedTuple):
@@ -67,12 +55,11 @@ class Report:
 def _holder(account: Account) -> Holder:
     owner = account.owner
     name = spell_path(owner.path)
-    cure = _CURES[owner.kind]
     base_bytes = max(account.base_bytes, 0)
-    if owner.kind == "variable" and account.graph_bytes > account.nbytes / 4:
-        cure = "it pins autograd graphs: store x.detach() or pybridge.to_host(x) instead"
-    elif owner.kind == "variable" and base_bytes > account.nbytes / 2:
-        cure = "it is a view that pins a larger tensor: store x.clone() instead"
+    cure = owner.cure(
+        pins_graphs=account.graph_bytes > account.nbytes / 4,
+        pins_bases=base_bytes > account.nbytes / 2,
+    )
     _, largest = max(account.by_path.values(), key=lambda entry: entry[0])
     others = dict.fromkeys(spell_path(other.path) for other in owner.others)
     return Holder(
@@ -81,11 +68,22 @@ def _holder(account: Account) -> Holder:
         account.nbytes,
         account.graph_bytes,
         base_bytes,
-        name if owner.kind in ("outside", "garbage") else spell_path(largest),
+        name if owner.kind in ("outside", "garbage", "uncollected") else spell_path(largest),
         tuple(other for other in others if other != name),
         owner.made_at,
         cure,
     )
+
+
+def _unfound(devices: list[DeviceUse], holders: list[Holder]) -> list[Holder]:
+    """What each device's allocator counts, and no tensor that Python can see accounts for."""
+    name, cure = "no name", "torch holds it in C++: a workspace, a compiled graph, or rounding"
+    rows = []
+    for use in devices:
+        nbytes = use.in_use - sum(x.nbytes for x in holders if x.device == use.device)
+        if nbytes > 0:
+            rows.append(Holder(name, use.device, nbytes, 0, 0, name, (), None, cure))
+    return rows
 
 
 def report() -> Report:
@@ -93,12 +91,18 @@ def report() -> Report:
 
     It frees nothing, pins nothing, and starts neither Julia nor a device.
     """
+    return take_report(with_arrays=True)
+
+
+def take_report(*, with_arrays: bool) -> Report:
     collecting = gc.isenabled()
     gc.disable()  # the walk allocates enough to start a collection, which would change the answer
     try:
-        census = take_census()
-        holders = sorted(map(_holder, census.accounts), key=lambda holder: -holder.nbytes)
-        return Report(tuple(device_uses(census)), tuple(holders))
+        census = take_census(with_arrays=with_arrays)
+        devices = device_uses(census)
+        holders = list(map(_holder, census.accounts))
+        holders += _unfound(devices, holders)
+        return Report(tuple(devices), tuple(sorted(holders, key=lambda holder: -holder.nbytes)))
     finally:
         if collecting:
             gc.enable()

@@ -1,36 +1,24 @@
 """Where the walk starts, from the names that users know best to those they know least."""
 
+import collections
+import gc
 import re
 import sys
 import threading
 import traceback
 import types
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from pybridge import _gate
 from pybridge._report.edges import frame_locals, instance_dict
-from pybridge._report.strays import ancestry, held_from_outside
+from pybridge._report.julia import Julia
+from pybridge._report.owners import Kind
+from pybridge._report.strays import ancestry, references_from_outside
 from pybridge._report.walk import Found, Root, Walk
 
 STORED_ERRORS = ("last_traceback", "last_exc", "last_value")
 HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
-
-
-class Hold(NamedTuple):
-    """One of Julia's, as `julia/src/report/report.jl` lists them."""
-
-    name: str
-    value: Any  # a Python object, or a handle's torch storage, or None
-    address: int  # of a handle's memory
-    nbytes: int
-    queued: bool
-    made_at: str | None
-
-
-def julia_holds() -> list[Hold]:
-    _gate.join_running_julia()
-    return [Hold(*hold) for hold in _gate.request("holdings")] if _gate.can_enter() else []
+UNCOLLECTED = "Julia's garbage"
 
 
 def running_shell() -> Any:
@@ -77,18 +65,68 @@ def _other_modules(within: Container[int]) -> Iterator[Root]:
         for name, value in list(instance_dict(module).items()):
             if id(value) in within:
                 yield Root(f"{module_name}.{name}", value)
-            elif issubclass(type(value), type):
-                for attribute, item in list(type.__dict__["__dict__"].__get__(value).items()):
-                    if id(item) in within:
-                        yield Root(f"{module_name}.{name}.{attribute}", item)
 
 
-def walk_everything(torch: Any, holds: list[Hold]) -> list[Found]:
-    walk, shell, frames = Walk(torch), running_shell(), _frames()
+def _classes(within: Container[int]) -> Iterator[Root]:
+    """Classes' attributes, such as a cached method."""
+    for cls in [x for x in gc.get_objects() if issubclass(type(x), type)]:
+        members = type.__dict__["__dict__"].__get__(cls)
+        for attribute, item in list(members.items()):
+            if id(item) in within:
+                name = f"{members.get('__module__')}.{type.__dict__['__qualname__'].__get__(cls)}"
+                yield Root(f"{name.removeprefix('__main__.')}.{attribute}", item)
+
+
+def _in_julia(julia: Julia, *kinds: Kind) -> Iterator[Root]:
+    for hold in julia.holds:
+        if hold.kind in kinds and not hold.address:
+            name = UNCOLLECTED if hold.kind == "uncollected" else hold.name
+            yield Root(name, hold.value, hold.kind, hold.made_at)
+
+
+def _from_outside(torch: Any, julia: Julia, value: Any, references: int) -> Root:
+    """The likeliest holder of an object that neither language's variables reach."""
+    kind = type(value)
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return Root(f"the ctx of {kind.__name__.removesuffix('Backward')}", value, "context")
+    is_table = kind in (dict, collections.OrderedDict) and value
+    if is_table and all(type(key) is int and callable(x) for key, x in value.items()):
+        return Root("a hook on a grad_fn", value, "node hook")
+    in_torch = issubclass(kind, torch.Tensor) and value._use_count() > 1  # which takes one
+    if julia.has_wrappers and references > in_torch:
+        return Root(UNCOLLECTED, value, "uncollected")
+    return Root("a reference from outside Python", value, "outside")
+
+
+def _visit_nameless(
+    walk: Walk, torch: Any, julia: Julia, strays: dict[int, Any], outside: dict[int, int]
+) -> None:
+    walk.visit(_in_julia(julia, "queued", "uncollected"))
+    walk.visit_graphs()
+    left = {key: x for key, x in strays.items() if not walk.has_seen(x)}
+    tensors = [x for x in left.values() if issubclass(type(x), torch.Tensor)]
+    # What a graph keeps seems to be held from outside, so whoever holds the graph goes first.
+    in_graphs = walk.kept_by_graphs_of(tensors) if tensors else set()
+    for keys in (left.keys() - in_graphs, left.keys() & in_graphs):
+        roots = [
+            _from_outside(torch, julia, left[key], outside[key]) for key in keys & outside.keys()
+        ]
+        for batch in (
+            [root for root in roots if root.kind != "outside"],
+            [root for root in roots if root.kind == "outside"],
+            [Root("unreachable cycles", left[key], "garbage") for key in keys],
+        ):
+            walk.visit((root for root in batch if not walk.has_seen(root.value)), strays)
+            walk.visit_graphs()
+
+
+def walk_everything(torch: Any, julia: Julia) -> list[Found]:
+    walk, shell, frames = Walk(torch, julia), running_shell(), _frames()
     namespace = shell.user_ns if shell else instance_dict(sys.modules.get("__main__"))
     hidden = shell.user_ns_hidden if shell else {}
     # Each of these leads everywhere, under a name that would tell the user nothing.
-    walk.fence_off([shell, hidden, holds, *holds, *frames, *(frame.f_globals for frame in frames)])
+    walk.fence_off([shell, hidden, julia, julia.holds, *julia.holds])
+    walk.fence_off([*frames, *(frame.f_globals for frame in frames)])
     walk.fence_off([instance_dict(shell), namespace])
     walk.fence_off(map(instance_dict, list(sys.modules.values())))
 
@@ -100,20 +138,22 @@ def walk_everything(torch: Any, holds: list[Hold]) -> list[Found]:
     walk.visit([*variables, *_locals(frames[:1])])
     walk.visit(_shell_roots(shell) if shell else ())
     walk.visit(Root(f"sys.{x}", getattr(sys, x, None), "traceback") for x in STORED_ERRORS)
-    walk.visit(
-        Root(hold.name, hold.value, "queued" if hold.queued else "julia", hold.made_at)
-        for hold in holds
-        if not hold.address
-    )
+    walk.visit(_in_julia(julia, "global", "constant"))
 
-    strays = ancestry(torch.Tensor, walk.has_seen)
+    strays = ancestry(
+        lambda x: not issubclass(type(x), julia.value_classes) or bool(julia.holds_in(x)),
+        (torch.Tensor, *julia.value_classes),
+        walk.has_seen,
+        [root.value for root in _locals(frames[1:])],
+    )
+    outside = references_from_outside(strays)  # before the walk adds references of its own
     if strays:
-        outside = held_from_outside(strays)  # before the walk adds references of its own
         walk.visit(_locals(frames[1:]), strays)
         walk.visit(_other_modules(strays), strays)
+        walk.visit(_classes(strays), strays)
         walk.visit((Root(f"get_ipython().{k}", x) for k, x in instance_dict(shell).items()), strays)
-        rest = list(strays.values())
-        strays |= {id(outside): None, id(rest): None}
-        walk.visit([Root("a reference from outside Python", outside, "outside")], strays)
-        walk.visit([Root("unreachable cycles", rest, "garbage")], strays)
+    walk.visit(_in_julia(julia, "running"), strays)
+    walk.visit_graphs()
+    walk.visit(_in_julia(julia, "bridge"), strays)
+    _visit_nameless(walk, torch, julia, strays, outside)
     return walk.finish()

@@ -5,10 +5,13 @@ Walking every module forwards takes seconds, so that walk is confined to what le
 
 import collections
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
+
+from pybridge._report.edges import array_class, last_base
 
 _MOST_LEVELS = 16
 _FEW = 64  # `gc.get_referrers` takes time in proportion to its arguments
@@ -21,20 +24,55 @@ def _referrers(objects: list[Any]) -> list[Any]:
     return [x for x in gc.get_objects() if not wanted.isdisjoint(map(id, gc.get_referents(x)))]
 
 
-def ancestry(tensor_class: type, is_known: Callable[[Any], bool]) -> dict[int, Any]:
-    """By id, the unknown tensors and the unknown objects that lead to them."""
-    frontier = [
-        x for x in gc.get_objects() if issubclass(type(x), tensor_class) and not is_known(x)
-    ]
-    found: dict[int, Any] = {}
+def _untracked_holders(tensors: dict[int, Any], variables: list[Any]) -> list[Any]:
+    """NumPy's views of `tensors`, and the dicts and tuples of them: the collector lists neither."""
+    array = array_class()
+    levels = []
+    level = [*variables, *gc.get_referents(*gc.get_objects())]
+    while level and len(levels) < _MOST_LEVELS:
+        level = list(itertools.filterfalse(gc.is_tracked, level))
+        kinds = {x for x in set(map(type, level)) if x in (dict, tuple) or issubclass(x, array)}
+        level = list(itertools.compress(level, map(kinds.__contains__, map(type, level))))
+        levels.append(list(dict(zip(map(id, level), level, strict=True)).values()))
+        level = gc.get_referents(*levels[-1])
+    found = {
+        id(x): x
+        for x in itertools.chain(*levels)
+        if issubclass(type(x), array) and id(last_base(x)) in tensors
+    }
+    for x in itertools.chain(*reversed(levels)) if found else ():
+        if not found.keys().isdisjoint(map(id, gc.get_referents(x))):
+            found[id(x)] = x
+    return list(found.values())
+
+
+def ancestry(
+    has_memory: Callable[[Any], bool],
+    classes: tuple[type, ...],
+    is_known: Callable[[Any], bool],
+    variables: list[Any],
+) -> dict[int, Any]:
+    """By id, the unknown instances of `classes` that have memory, and what leads to them.
+
+    `variables` are those of running functions, which the collector does not list either.
+    """
+    found = {
+        id(x): x
+        for x in gc.get_objects()
+        if issubclass(type(x), classes) and not is_known(x) and has_memory(x)
+    }
+    frontier = [*found.values(), *(_untracked_holders(found, variables) if found else ())]
     for _ in range(_MOST_LEVELS):
         if not frontier:
             return found
         found.update(zip(map(id, frontier), frontier, strict=True))
         frontier = _new_parents(frontier, found, is_known)
     del frontier
+    untracked = [x for x in found.values() if not gc.is_tracked(x)]
     found.clear()
-    return {id(x): x for x in gc.get_objects() if not is_known(x)}
+    everything = {id(x): x for x in [*gc.get_objects(), *untracked] if not is_known(x)}
+    everything.pop(id(untracked), None)
+    return everything
 
 
 def _new_parents(
@@ -51,10 +89,14 @@ def _new_parents(
     ]
 
 
-def held_from_outside(objects: dict[int, Any]) -> list[Any]:
-    """Those with more references than the others account for, as the collector reckons it."""
+def references_from_outside(objects: dict[int, Any]) -> dict[int, int]:
+    """By id, how many more references each has than the others account for, where it has any."""
     internal: collections.Counter[int] = collections.Counter()
+    array = array_class()
     for key in objects:
         internal.update(map(id, gc.get_referents(objects[key])))
+        if issubclass(type(objects[key]), array):
+            internal[id(last_base(objects[key]))] += 1
     ours = 2  # the dict's reference, and the argument's
-    return [objects[key] for key in objects if sys.getrefcount(objects[key]) - ours > internal[key]]
+    counts = {key: sys.getrefcount(objects[key]) - ours - internal[key] for key in objects}
+    return {key: count for key, count in counts.items() if count > 0}

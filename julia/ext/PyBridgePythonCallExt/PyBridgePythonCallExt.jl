@@ -38,9 +38,13 @@ function PyBridge.release!(x::Py)
     return PyBridge.guarded() do
         # A null `Py` would crash whatever touched it.
         tombstone = PythonCall.pynew(PythonCallPtr(PyBridge.tombstone()))
-        PythonCall.pydel!(x)
-        PythonCall.pycopy!(x, tombstone)
+        held = PyPtr(PythonCall.getptr(x))
+        PythonCall.pycopy!(
+            x,
+            tombstone,
+        ) # not `pydel!(x)`, after which `x` may be given out again
         PythonCall.pydel!(tombstone)
+        PyBridge.CPython.Py_DecRef(held)
     end
 end
 
@@ -63,6 +67,7 @@ function __init__()
     builtins = PythonCall.pybuiltins
     union!(SHARED, getfield(builtins, name) for name in names(builtins; all = true))
     push!(PyBridge.FOREIGN_QUEUES, PythonCall.GC.gc)
+    push!(PyBridge.BEFORE_COLLECTION, forget_spare_wrappers)
     push!(PyBridge.UNWRAPPERS, julia_value)
     push!(PyBridge.CALL_HOOKS, set_hook)
     return nothing

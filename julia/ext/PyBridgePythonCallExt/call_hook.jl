@@ -5,22 +5,16 @@
 # those that can allocate also run the pressure check first. torch's module hooks would miss
 # functional code and break `torch.compile`, and a watchdog thread would miss loops that stay in C.
 
-const TESTED_VERSIONS = (v"0.9.37",)
-
 may_wait(entry) = !PyBridge.CPython.keeps_gil(first(entry))
 
-const SIGNATURES = sort!(filter(may_wait, collect(PythonCall.C.CAPI_FUNC_SIGS)); by = first)
+# A PythonCall without the table still loads, and fails the self-test.
+const HAS_TABLE = all(name -> isdefined(PythonCall.C, name), (:CAPI_FUNC_SIGS, :POINTERS))
+const SIGNATURES = HAS_TABLE ?
+    sort!(filter(may_wait, collect(PythonCall.C.CAPI_FUNC_SIGS)); by = first) :
+    []
 const ORIGINALS = fill(C_NULL, length(SIGNATURES))
 const ALLOCATING = r"^PyObject_(Call|GetItem)|^PyIter_Next|^PyNumber_(?!InPlace|Long|Float|Index)"
 const HOOKED_CALLS = Ref(0)
-
-function before_call()
-    HOOKED_CALLS[] += 1
-    time_ns() < PyBridge.AT_CALL.due ||
-        !PyBridge.can_enter() ||
-        PyBridge.guarded(() -> PyBridge.pulse(PyBridge.AT_CALL))
-    return nothing
-end
 
 let marking = Expr(:block), checking = Expr(:block)
     for (index, (name, (types, result))) in enumerate(SIGNATURES)
@@ -37,7 +31,11 @@ let marking = Expr(:block), checking = Expr(:block)
         )
         push!(marking.args, install(marked))
         occursin(ALLOCATING, String(name)) || continue
-        @eval $checked($(args...)) = (before_call(); $marked($(args...)))
+        operation = startswith(String(name), "PyObject_Call") ? 0 : index
+        @eval function $checked($(args...))
+            HOOKED_CALLS[] += 1
+            return PyBridge.weighed(() -> $marked($(args...)), PyPtr(arg1), $operation)
+        end
         push!(checking.args, install(checked))
     end
     @eval remove_hook() = $marking
@@ -57,14 +55,18 @@ function hook_works()
 end
 
 "Install or remove the hook, and return whether it is in place."
-function set_hook(enabled::Bool; version::VersionNumber = pkgversion(PythonCall))
+function set_hook(enabled::Bool; install = install_hook)
     enabled || (remove_hook(); return false)
-    if version in TESTED_VERSIONS
-        disable_sigint(install_hook)
-        hook_works() && return true
-        remove_hook()
-    end
-    @warn "govern! cannot check the calls of PythonCall $version; it is known to work with " *
-        "$(join(TESTED_VERSIONS, ", ")). Put `@scope` before your loop instead."
+    disable_sigint(install)
+    hook_works() && return true
+    remove_hook()
+    @warn "govern! cannot check the calls of PythonCall $(pkgversion(PythonCall)): a trial " *
+        "call went past it. Put `@scope` before your loop instead."
     return false
+end
+
+"Up to 0.9.32, PythonCall reuses the wrappers that it has deleted, and an old one outlasts minor collections."
+function forget_spare_wrappers()
+    isdefined(PythonCall.Core, :PYNULL_CACHE) && empty!(PythonCall.Core.PYNULL_CACHE)
+    return nothing
 end

@@ -81,6 +81,8 @@ const FUNCTIONS = (
     :PyCapsule_GetPointer => (Ptr{Cvoid}, PyPtr, Cstring),
     :PyCapsule_SetName => (Cint, PyPtr, Ptr{UInt8}),
     :PyCFunction_NewEx => (PyPtr, Ptr{Cvoid}, PyPtr, PyPtr),
+    :PyCFunction_GetFunction => (Ptr{Cvoid}, PyPtr),
+    :PyMethod_Function => (PyPtr, PyPtr),
 )
 
 # Statically allocated objects: name => symbol
@@ -96,6 +98,9 @@ const OBJECTS = (
     :list => :PyList_Type,
     :dict => :PyDict_Type,
     :capsule => :PyCapsule_Type,
+    :builtin => :PyCFunction_Type,
+    :method => :PyMethod_Type,
+    :def => :PyFunction_Type,
 )
 
 @eval mutable struct Table
@@ -110,7 +115,7 @@ const py = Table()
 
 "Whether the C function `name` never runs Python code, which may hand the GIL to another thread."
 function keeps_gil(name::Symbol)
-    brief = r"IncRef|_Check$|_Type$|IsSubtype|_Size|(Tuple|List)_GetItem|Long_|Capsule_[IGS]|Occurred"
+    brief = r"IncRef|_Check$|_Type$|IsSubtype|_Size|(Tuple|List)_GetItem|Long_|Capsule_[IGS]|Occurred|_(Get)?Function$"
     return occursin(brief, String(name))
 end
 
@@ -163,6 +168,15 @@ function type_of(ptr::PyPtr)
 end
 
 isinstance(ptr::PyPtr, type::PyPtr) = PyType_IsSubtype(type_of(ptr), type) == 1
+
+"An address that is the same whenever the same code is called, though bound methods come and go."
+function code_of(callable::PyPtr)
+    type = type_of(callable)
+    type == py.method && return UInt(PyMethod_Function(callable))
+    type == py.builtin && return UInt(PyCFunction_GetFunction(callable))
+    return UInt(type == py.def ? callable : type)
+end
+
 hasattr(ptr::PyPtr, name::String) = PyObject_HasAttrString(ptr, name) == 1
 bytes_to_string(ptr::PyPtr) = unsafe_string(PyBytes_AsString(ptr), PyBytes_Size(ptr))
 

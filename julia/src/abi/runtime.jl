@@ -74,6 +74,20 @@ function hand_over_events()
     return is_awaited ? ccall(:jl_wakeup_thread, Cvoid, (Int16,), -1) : nothing
 end
 
+"""
+A minor collection, after which Julia spreads a full one over the next two, as it does near its heap's
+size hint. `GC.gc(true)` marks twice in a row, which would make the running step's results old.
+"""
+function begin_renewal()
+    hint = @ccall jl_gc_get_max_memory()::UInt64
+    @ccall jl_gc_set_max_memory(1::UInt64)::Cvoid
+    try
+        GC.gc(false)
+    finally
+        @ccall jl_gc_set_max_memory(hint::UInt64)::Cvoid
+    end
+end
+
 thread_word(i::Int) = unsafe_load(Ptr{Cint}(Core.getptls()) + 4i, :monotonic)
 
 const HOLD_COUNT = Ref(0) # the word of a thread's state that `disable_sigint` counts in

@@ -3,12 +3,19 @@
 "Functions that empty other packages' release queues. Extensions add theirs."
 const FOREIGN_QUEUES = Function[]
 
+"Functions that leave other packages' garbage for a single collection to find. Extensions add theirs."
+const BEFORE_COLLECTION = Function[]
+
 "Run one stage, inside the gate, and return how many leases and loans it ended."
 function climb(stage::String)
     before = LEDGER.ended
+    startswith(stage, "julia_") && foreach(prepare -> prepare(), BEFORE_COLLECTION)
     if stage == "julia_full"
         LEDGER.full_collections += 1
         GC.gc(true)
+    elseif stage == "julia_renewal"
+        LEDGER.full_collections += 1
+        Runtime.begin_renewal()
     elseif stage == "julia_minor"
         LEDGER.minor_collections += 1
         GC.gc(false)
@@ -65,7 +72,8 @@ function govern!(enabled::Bool = true; budget = nothing)
         err isa PythonError && err.type == "ValueError" || rethrow()
         throw(ArgumentError(err.message))
     end
-    AT_CALL.due = AT_SCOPE_EXIT.due = 0
+    set_pulses(0)
+    GOVERNED[] = enabled
     if enabled && isempty(CALL_HOOKS)
         @warn "PythonCall is not loaded, so only scopes and PyBridge's own calls are governed. " *
             "Run `using PythonCall` first, or put `@scope` before your loop."

@@ -3,13 +3,12 @@
 const Buffer = @static VERSION >= v"1.11" ? Union{Array, Memory} : Array
 
 "Values that hold no lease, or from which the whole program could be reached."
-const Unwalked = Union{
+const Boundless = Union{
     Number,
     String,
     Symbol,
     Module,
     Type,
-    Task,
     Method,
     Core.MethodInstance,
     Core.CodeInstance,
@@ -24,14 +23,19 @@ iscontainer(@nospecialize(value)) = value isa Union{Tuple, NamedTuple, Pair, Buf
 reachable_leases(@nospecialize(root)) = reachable(value -> value isa Lease, root)
 
 "The `wanted` values in `root`: in its elements and fields, so in views, dicts and closures too."
-function reachable(wanted, @nospecialize(root); inside = Returns(true))
+function reachable(
+    wanted,
+    @nospecialize(root);
+    inside = Returns(true),
+    skips = x -> x isa Union{Boundless, Task},
+)
     found = Any[]
-    (isbits(root) || root isa Unwalked) && return found
+    (isbits(root) || skips(root)) && return found
     seen = Dict{UInt, Any}() # which also keeps each address in use
     pending = Any[root]
     while !isempty(pending)
         value = pop!(pending)
-        (isbits(value) || value isa Unwalked) && continue
+        (isbits(value) || skips(value)) && continue
         haskey(seen, Runtime.address_of(value)) && continue
         seen[Runtime.address_of(value)] = value
         if wanted(value)

@@ -47,6 +47,13 @@ function new_reference(object::Object)
     return GC.@preserve object incref(lease.object)
 end
 
+"Hold the Python object that `wrapper` stands for until `owner` is collected. Inside the gate only."
+function lease_while_alive(@nospecialize(owner), @nospecialize(wrapper))
+    lease = Lease(UNSCOPED, DLPack.NO_EXPORT, new_reference(wrapper), 1:0, nothing)
+    finalizer(lease, owner)
+    return lease
+end
+
 const TOMBSTONE = Ref(NULL) # until the first is needed
 
 "A new reference to what a released PythonCall or PyCall object points at."
@@ -127,7 +134,11 @@ function Base.propertynames(object::Object, ::Bool = false)
 end
 
 function (object::Object)(@nospecialize(args...); kwargs...)
-    return with_pointer(ptr -> consume(as_result, call(ptr, args, kwargs)), object)
+    is_users = GOVERNED[] && !task_state().inside
+    return with_pointer(object) do ptr
+        run() = call(ptr, args, kwargs)
+        consume(as_result, is_users ? weighed(run, ptr) : run())
+    end
 end
 
 Broadcast.broadcastable(object::Object) = Ref(object)
