@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import types
 import weakref
 
 import pytest
@@ -96,6 +97,66 @@ def test_to_host_copies_nested_results_and_pins_nothing():
     assert watch() is None
     assert (copied["a"][0].left.shape, copied["a"][0].right) == ((1,), "text")
     assert copied["self"] is copied and not copied["c"].values.requires_grad
+
+
+class Slotted:
+    __slots__ = ("unset", "value")
+
+    def __init__(self, value):
+        self.value = value
+
+
+def test_release_searches_a_trainer_and_spares_its_data():
+    model, data = nn.Linear(2, 2), torch.utils.data.TensorDataset(torch.ones(3))
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)
+    losses = collections.deque([torch.ones(1)])
+    namespace = {"__builtins__": {}, "mine": torch.ones(1)}
+    trainer = types.SimpleNamespace(
+        scheduler=scheduler, log=Slotted(losses), data=data, namespace=namespace
+    )
+    watches = [storage_of(model.weight), storage_of(losses[0])]
+    pybridge.release(trainer)
+    assert [watch() for watch in watches] == [None, None]
+    assert (data[0][0].item(), namespace["mine"].item()) == (1, 1)
+
+
+def test_release_frees_what_only_a_module_holds_and_keeps_what_it_shares():
+    model, teacher, mine = nn.Linear(2, 2), nn.Linear(2, 2), [torch.ones(1)]
+    only_its = [torch.ones(1), torch.ones(1)]
+    watches = list(map(storage_of, only_its))
+    model.register_forward_hook(lambda *_, held=(only_its[0], mine): None)
+    model.helper = types.SimpleNamespace(cache=only_its[1], teacher=teacher)
+    model.config = config = types.SimpleNamespace(width=2)
+    del only_its
+    pybridge.release(model)
+    assert [watch() for watch in watches] == [None, None]
+    assert (teacher(torch.ones(2)).shape, mine[0].item(), model.config) == ((2,), 1, config)
+
+
+def test_to_host_copies_the_objects_that_hold_tensors_and_no_others():
+    output = torch.ones(3, requires_grad=True).exp()
+    model, config = nn.Linear(1, 1), types.SimpleNamespace(width=2)
+    result = types.SimpleNamespace(inner=Slotted({output}), model=model, config=config)
+    result.recent, result.itself = collections.deque([output], maxlen=2), result
+    copied = pybridge.to_host(result)
+    assert copied.inner.value == {copied.recent[0]} and copied.recent.maxlen == 2
+    assert copied.recent[0].grad_fn is None and result.recent[0] is output
+    assert copied.itself is copied and copied.model is model and copied.config is config
+
+
+@pytest.mark.slow
+def test_an_encoder_decoders_output_with_its_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, vocab_size=8)
+    tokens = torch.ones(1, 4, dtype=torch.long)
+    output = transformers.T5Model(config)(tokens, decoder_input_ids=tokens, use_cache=True)
+    copied = pybridge.to_host(output)
+    keys, kept = (x.past_key_values.cross_attention_cache.layers[0].keys for x in (output, copied))
+    assert kept.grad_fn is None and torch.equal(kept, keys)
+    watch = storage_of(keys)
+    del keys
+    pybridge.release(output)
+    assert watch() is None and kept.isfinite().all()
 
 
 def test_assert_no_leaks():

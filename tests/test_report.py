@@ -157,7 +157,7 @@ def test_julias_holds_and_the_queue():
     """)
     assert (host["held_by_julia"], host["queued"], measured) == (12000, 500, 500)
     assert holders["Julia's Main.kept"]["nbytes"] == 4000
-    assert holders["a Julia handle"]["made_at"] == "<string>:5"
+    assert (holders["box"]["nbytes"], holders["box"]["made_at"]) == (8000, "<string>:5")
 
 
 @pytest.mark.parametrize("host", slow_after_first(JULIA_HOSTS))

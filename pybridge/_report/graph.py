@@ -18,6 +18,11 @@ def nodes_of(tensor: Any) -> list[Any]:
     return [node for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)) if node]
 
 
+def in_saved(saved: Any) -> tuple[Any, Any]:
+    """The tensor, or what a hook packed it into; and that hook, which has a checkpoint's inputs."""
+    return getattr(saved, "data", None), getattr(saved, "unpack_hook", None)
+
+
 def kept_below(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """What the nodes below `root` hold, skipping those in `seen` and adding the rest to it.
 
@@ -36,9 +41,7 @@ def kept_below(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
             except RuntimeError:  # freed by a backward pass
                 continue
             for entry in saved if isinstance(saved, tuple) else (saved,):
-                # A tensor, or what a hook packed it into. A checkpoint's hook holds its inputs.
-                yield getattr(entry, "data", None)
-                yield getattr(entry, "unpack_hook", None)
+                yield from in_saved(entry)
         if node_type.__name__ == "AccumulateGrad":
             yield node.variable
         elif instance_dict(node):

@@ -124,6 +124,8 @@ class Walk:
                 queue.extendleft(self._in_tensor(value, owner, path))
             elif kind is torch.UntypedStorage:
                 self._found.append(Found(value, owner, path, self._in_graph))
+            elif kind is torch._C._autograd.SavedTensor:
+                queue.extend((x, owner, path, False) for x in graph.in_saved(value))
             elif issubclass(kind, torch.nn.Module):
                 self._enter_module(entry, queue)
             elif issubclass(kind, self._array):
