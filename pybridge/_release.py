@@ -54,6 +54,8 @@ def _contents(roots: tuple[Any, ...]) -> Iterator[Any]:
             # Not the objects that it refers to, such as its trainer, which has other models.
             inner = vars(value) if isinstance(value, _OWNERS) else {}
             pending += ((x, 0) for name, x in inner.items() if not _is_hook_table(name, x))
+            if isinstance(value, torch.jit.ScriptModule):  # whose tables are in C++
+                pending += ((x, 0) for x in (*value.parameters(), *value.buffers()))
         elif isinstance(value, CONTAINERS):
             pending += ((item, depth) for item in items_in(value))
         elif depth and (depth == _MOST_OBJECTS or not isinstance(value, _DATA)):

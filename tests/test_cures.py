@@ -150,7 +150,7 @@ LEAKS = {
         "model[0].values.clear()",
     ),
     "each layer's last input": Leak(
-        "model = nn.Sequential(*(nn.Tanh() for _ in TEN))\nfor part in model: part.last = block()",
+        "model = nn.Sequential(*(nn.Tanh() for _ in TEN))\nfor i in TEN: model[i].last = block()",
         "model.*.last",
         "set it to None",
         "for part in model: part.last = None",

@@ -98,7 +98,7 @@ def _precedence(claim: Claim) -> int:
     """Names go first, then the graphs that they hold, then all that only waits or has no name."""
     kind = claim.owner.kind
     if kind in NAMELESS or kind in ("bridge", "queued"):
-        return {"bridge": 3, "outside": 4, "queued": 5}.get(kind, 6)
+        return {"bridge": 3, "queued": 4, "uncollected": 5, "outside": 6}.get(kind, 7)
     return 2 if claim.through_graph else int(kind == "running")
 
 
