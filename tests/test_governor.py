@@ -13,6 +13,7 @@ from children import (
     julia_command,
     julia_environment,
     need_julia_package,
+    project_with,
     run,
     run_julia_tests,
     run_warm,
@@ -40,6 +41,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's r
 )
 def test_memory_comes_back(case, host):
     run_julia_tests("memory_cases.jl", case, host, host=host)
+
+
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["function", "top", "copied"])
+def test_a_dlpack_loop_holds_one_steps_gradients_with_minor_collections(form):
+    env = project_with("DLPack", "Optimisers")
+    run_julia_tests("dlpack_loop.jl", form, host="pythoncall", env=env)
 
 
 @pytest.mark.parametrize("host", JULIA_HOSTS)
@@ -133,3 +142,11 @@ def test_the_benchmark_runs():
         [sys.executable, "-m", "benchmarks.governor", *options], cwd=ROOT, env={"COLUMNS": 200}
     )
     assert "govern!()" in done.stdout and "pure PyTorch" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_benchmark_against_collections_by_hand_runs():
+    options = ["--steps=10", "--workloads=activations", "--forms=top", "--ways", "full", "govern"]
+    env = project_with("PythonCall", "DLPack", "Optimisers") | {"COLUMNS": 200}
+    done = run([sys.executable, "-m", "benchmarks.rivals", *options], cwd=ROOT, env=env)
+    assert "govern!()" in done.stdout and "1 full" in done.stdout

@@ -5,12 +5,13 @@ import collections
 import pytest
 
 from pybridge._governor.budget import parse_budget
+from pybridge._governor.places import BRIDGE_CALL, WINDOW, Timing
 from pybridge._governor.policy import MIB, Action, Policy, Reading
 
 pytestmark = pytest.mark.no_julia
 
 GIB = 1024 * MIB
-SECONDS = {Action.MINOR: 0.001, Action.FULL: 0.25, Action.LADDER: 0.7}
+SECONDS = {Action.MINOR: 0.001, Action.RENEWAL: 0.001, Action.FULL: 0.25, Action.LADDER: 0.7}
 
 
 class Process:
@@ -19,8 +20,9 @@ class Process:
     def __init__(self, *, budget=None, eager=False, limit=64 * GIB, exact=True):
         self.live = self.young = self.old = self.peak = self.resident = 0
         self.now = self.collecting = 0.0
+        self._renewing = 0
         self.seconds, self.seconds_per_byte = dict(SECONDS), 0
-        self.counts = collections.Counter()
+        self.counts, self.places = collections.Counter(), collections.Counter()
         self._limit, self._exact = limit, exact
         budget = budget and parse_budget(budget)
         self._policy = Policy(self._read(), 0, origin=0, budget=budget, eager=eager)
@@ -33,13 +35,18 @@ class Process:
             used if self._exact else self.resident, self._limit, self._limit, self._exact
         )
 
-    def check(self, end_of_step):
-        action = self._policy.decide(self._read(), self.now, end_of_step=end_of_step)
+    def check(self, end_of_step, key=BRIDGE_CALL, timing=Timing.UNKNOWN):
+        action = self._policy.decide(
+            self._read(), self.now, end_of_step=end_of_step, key=key, timing=timing
+        )
         while action is not Action.NOTHING:
             self.counts[action] += 1
-            seconds = self.seconds[action] + self.young * self.seconds_per_byte
+            self.places[key] += 1
+            self._renewing = 3 if action is Action.RENEWAL else max(self._renewing - 1, 0)
+            whole = Action.FULL if self._renewing == 1 else action
+            seconds = self.seconds[whole] + self.young * self.seconds_per_byte
             self.young = 0
-            self.old *= action is Action.MINOR
+            self.old *= whole in (Action.MINOR, Action.RENEWAL)
             started = self.now
             self.now += seconds
             self.collecting += seconds
@@ -106,7 +113,7 @@ def test_the_real_limit_is_kept():
 
 
 def test_the_baseline_follows_memory_down():
-    process = Process().run(1, grows=8 * GIB).run(1, grows=-8 * GIB).run(300)
+    process = Process().run(1, grows=8 * GIB).run(1, grows=-8 * GIB).run(2 * WINDOW)
     process.peak = 0
     assert process.run(2000, garbage=MIB // 2).peak < 300 * MIB
 
@@ -128,3 +135,46 @@ def test_collections_that_are_no_cheaper_in_bulk_are_not():
     process = Process(eager=True)
     process.seconds_per_byte = 0.002 / MIB
     assert process.run(20_000, garbage=MIB, seconds=0.03).peak < 40 * MIB
+
+
+FORWARD, BACKWARD, UPDATE, ITEM = range(2, 6)
+
+
+def train(process, steps, *, activations, gradients, seconds=0.2):
+    """Steps whose calls are seen one by one, and all of whose results end as garbage."""
+    calls = {FORWARD: activations, BACKWARD: gradients, UPDATE: 0, ITEM: 0}
+    for _ in range(steps):
+        for key, takes in calls.items():
+            process.check(False, key, Timing.GOOD if takes else Timing.POOR)
+            process.live += takes
+            process.now += seconds / len(calls)
+        process.live -= activations + gradients
+        process.young += activations + gradients
+    return process
+
+
+@pytest.mark.parametrize(("activations", "gradients"), [(MIB, 200 * MIB), (200 * MIB, MIB)])
+def test_a_step_has_one_collection_where_it_holds_least(activations, gradients):
+    process = train(Process(eager=True), 5, activations=activations, gradients=gradients)
+    process.places.clear()
+    process.peak = 0
+    train(process, 200, activations=activations, gradients=gradients)
+    assert process.places == {FORWARD: 200}
+    assert process.peak == activations + gradients
+    assert process.counts[Action.FULL] + process.counts[Action.LADDER] == 0
+
+
+def test_growth_is_collected_even_if_only_poor_places_see_it():
+    process = Process(eager=True)
+    for _ in range(2000):
+        process.young += MIB
+        process.now += 0.01
+        process.check(False, ITEM, Timing.POOR)
+    assert process.peak <= 16 * MIB
+
+
+def test_old_garbage_goes_by_renewals_within_their_share_of_time():
+    process = Process(eager=True).run(4000, garbage=10 * MIB, old=MIB // 8)
+    assert process.peak < 100 * MIB  # of 500 MiB that grew old
+    assert process.counts[Action.FULL] + process.counts[Action.LADDER] == 0
+    assert process.counts[Action.RENEWAL] * SECONDS[Action.FULL] <= 0.02 * process.now

@@ -68,11 +68,10 @@ def ancestry(
         found.update(zip(map(id, frontier), frontier, strict=True))
         frontier = _new_parents(frontier, found, is_known)
     del frontier
-    untracked = [x for x in found.values() if not gc.is_tracked(x)]
+    # Not one list of both: it would be among the objects, and that cycle would pin them all.
+    everything = itertools.chain(gc.get_objects(), list(found.values()))
     found.clear()
-    everything = {id(x): x for x in [*gc.get_objects(), *untracked] if not is_known(x)}
-    everything.pop(id(untracked), None)
-    return everything
+    return {id(x): x for x in everything if not is_known(x)}
 
 
 def _new_parents(
