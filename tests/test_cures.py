@@ -56,6 +56,8 @@ class Masked(torch.autograd.Function):
     def backward(ctx, dy):
         return dy
 """
+# The first checkpoint imports dynamo, which leaves that call's frame in a cycle.
+CHECKPOINTS = "import torch._dynamo; losses = [checkpoint({}).sum() for _ in TEN]"
 DETACH = "losses = [x.detach() for x in losses]"
 COLLECTING_HOOK = """
 def watch(module):
@@ -67,11 +69,13 @@ IN_GRAPHS = {
     "saved inputs": "losses = [layer(block()).sum() for _ in TEN]",
     "a ctx's attributes": FUNCTION.format("ctx.more = {'mask': [block()]}; return x * 2")
     + "losses = [Masked.apply(weight).exp() for _ in TEN]",
-    "a checkpoint": "losses = [checkpoint(layer, block(), use_reentrant=False).sum() for _ in TEN]",
-    "a checkpoint's keywords": "losses = [checkpoint(lambda w, x: (w * x).sum(), weight, "
-    "x=block(), use_reentrant=False) for _ in TEN]",
-    "a reentrant checkpoint": "losses = [checkpoint(layer, block().requires_grad_(), "
-    "use_reentrant=True).sum() for _ in TEN]",
+    "a checkpoint": CHECKPOINTS.format("layer, block(), use_reentrant=False"),
+    "a checkpoint's keywords": CHECKPOINTS.format(
+        "lambda w, x: (w * x).sum(), weight, x=block(), use_reentrant=False"
+    ),
+    "a reentrant checkpoint": CHECKPOINTS.format(
+        "layer, block().requires_grad_(), use_reentrant=True"
+    ),
     "save_on_cpu": "with torch.autograd.graph.save_on_cpu():\n"
     "    losses = [layer(block()).sum() for _ in TEN]",
     "a packing hook": "with torch.autograd.graph.saved_tensors_hooks(\n"

@@ -21,7 +21,8 @@ macro step()
         loss = model(torch.ones(8, 2048)).square().mean()
         loss.backward()
         gradients = [
-            from_dlpack(FORM == "copied" ? p.grad.clone() : p.grad) for p in parameters
+            from_dlpack(FORM == "copied" ? p.grad.clone() : p.grad)
+            for p in parameters
         ]
         allocated = first(host_use(0))
         Optimisers.update!(state, weights, gradients)

@@ -37,7 +37,8 @@ forget() = global kept = nothing
 check_global(make) = check(
     "Julia's Main.kept",
     "nothing";
-    leak = () -> (global kept = make()), cure = forget
+    leak = () -> (global kept = make()),
+    cure = forget,
 )
 
 @noinline function while_holding(f, make)
