@@ -27,7 +27,7 @@ def _referrers(objects: list[Any]) -> list[Any]:
 def _untracked_holders(tensors: dict[int, Any], variables: list[Any]) -> list[Any]:
     """NumPy's views of `tensors`, and the dicts and tuples of them: the collector lists neither."""
     array = array_class()
-    levels = []
+    levels: list[list[Any]] = []
     level = [*variables, *gc.get_referents(*gc.get_objects())]
     while level and len(levels) < _MOST_LEVELS:
         level = list(itertools.filterfalse(gc.is_tracked, level))
