@@ -11,7 +11,7 @@ const process = PyBridge.pyimport("psutil").Process()
 const SIZE = 40 * 2^20
 
 block() = torch.ones(SIZE ÷ 4)
-resident() = first(process.memory_info())
+resident() = process.memory_info().rss
 largest() = first(PyBridge.report().holders)
 
 "Test that what `leak()` leaves is charged to `name`, and that `cure()` and `reclaim()` free it."
