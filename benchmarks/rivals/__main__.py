@@ -7,6 +7,7 @@ PythonCall, DLPack and Optimisers.
 import argparse
 import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--steady-heap", action="store_true", help="fix glibc's mmap threshold")
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
     if options.steps is not None and (options.steps < 10 or options.steps % 10):
         parser.error("--steps must be a positive multiple of 10")
+    if options.steady_heap:
+        os.environ.update(children.steady_heap())
 
     def runner(workload: str, form: str, way: str) -> Runner:
         steps = options.steps or STEPS[workload]

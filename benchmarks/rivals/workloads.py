@@ -44,5 +44,8 @@ def build(name: str) -> Workload:
     torch.manual_seed(0)
     if name in published.WORKLOADS:
         workload = published.WORKLOADS[name](2)
-        return Workload(_Logits(workload.load()), workload.batch)
+        model = workload.load()
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()  # DLPack.jl refuses a mapped file's odd address
+        return Workload(_Logits(model), workload.batch)
     return {"weights": _weights, "activations": _activations, "tiny": _tiny}[name]()
