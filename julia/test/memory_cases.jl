@@ -103,7 +103,8 @@ function large_live_data()
 
     before = PyBridge.stats()
     foreach(_ -> push!(live, block(4)), 1:300)
-    @test PyBridge.stats().full_collections - before.full_collections <= 15
+    # From 128 MB to 1,200 a quarter at a time is 11 reclaims. One that frees a wrapper looks again.
+    @test PyBridge.stats().full_collections - before.full_collections <= 2 * 11
 end
 
 function failing_loss()

@@ -14,7 +14,7 @@ from pybridge._governor.places import BRIDGE_CALL, Timing
 from pybridge._governor.policy import Action, Policy, Reading
 from pybridge._governor.readings import Gauges, keep_freed_pages
 
-# Automatic checks take about 1% of the time, or up to 6% when memory is growing fast.
+# A place's checks take about 1% of the time, or up to 6% when memory is growing fast.
 _LONGEST_WAIT, _SHORTEST_WAIT = 100, 16  # times a check's own cost
 _STAGES = {Action.MINOR: "julia_minor", Action.RENEWAL: "julia_renewal", Action.FULL: "julia_full"}
 _FIRST_CHECKS = 3  # of a function's calls, which come without a wait
