@@ -19,6 +19,7 @@ _LONGEST_WAIT, _SHORTEST_WAIT = 100, 16  # times a check's own cost
 _STAGES = {Action.MINOR: "julia_minor", Action.RENEWAL: "julia_renewal", Action.FULL: "julia_full"}
 _FIRST_CHECKS = 3  # of a function's calls, which come without a wait
 _HEAVY_BYTES, _HEAVY_SECONDS = MIB, 0.01
+_REWEIGHING = 8  # checks of a light function for each reading after it, which costs as much again
 
 _Pools = list[tuple[Policy, Reading]]
 
@@ -104,10 +105,13 @@ class _Governor:
 
     def weigh(self, key: int) -> None:
         callee = self._callees.get(key)
-        if callee and not self._busy.locked():
-            slow = time.monotonic() - callee.began >= _HEAVY_SECONDS
-            callee.is_heavy = slow or _total(self._read()) - callee.used >= _HEAVY_BYTES
-            self._knows_heavy_calls |= callee.is_heavy
+        if callee is None or self._busy.locked():
+            return
+        if time.monotonic() - callee.began >= _HEAVY_SECONDS:
+            callee.is_heavy = True
+        elif callee.is_heavy or callee.checks <= _FIRST_CHECKS or callee.checks % _REWEIGHING == 0:
+            callee.is_heavy = _total(self._read()) - callee.used >= _HEAVY_BYTES
+        self._knows_heavy_calls |= callee.is_heavy
 
     def start_afresh(self) -> None:
         for policy, reading in self._read():
