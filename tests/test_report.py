@@ -272,3 +272,17 @@ def test_a_device_row():
 def test_the_benchmark_runs():
     done = run([sys.executable, "-m", "benchmarks.report", "--counts", 100], cwd=ROOT)
     assert "100 tensors" in done.stdout
+
+
+def test_a_report_after_a_thread_that_called_julia_has_ended():
+    code = """
+    import os, threading, time, torch, pybridge
+    keep = pybridge.seval("x -> (global kept = keep(x); nothing)")
+    thread = threading.Thread(target=lambda: keep(torch.ones(2**20)))
+    thread.start()
+    thread.join()
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # it outlasts `join`
+        time.sleep(0.01)
+    print(pybridge.report().holders[0].name)
+    """
+    assert run_warm(code).stdout.strip() == "Julia's Main.kept"

@@ -97,6 +97,27 @@ WITH_PYTHONCALL && push!(MAKERS, () -> from_dlpack(block()))
         @test PyBridge.reclaim().freed_bytes > 0.9SIZE
     end
 
+    @testset "a sleeping task that no variable names" begin
+        waiting = Ref(true)
+        ready, done = Base.Event(), Base.Event()
+        drop() do
+            @async begin
+                while_holding(block) do
+                    notify(ready)
+                    while waiting[]
+                        sleep(0.2)
+                    end
+                end
+                notify(done)
+            end
+        end
+        wait(ready)
+        @test occursin("until its Julia function", largest().cure)
+        waiting[] = false
+        wait(done)
+        @test PyBridge.reclaim().freed_bytes > 0.9SIZE
+    end
+
     @testset "what Python holds is not Julia's" begin
         main = PyBridge.pyimport("json")
         drop(() -> main.kept = block())

@@ -11,14 +11,12 @@ const SMALL_TAGS = 64 << 4 # values below this stand for types
 
 top_of_chain() = @ccall jl_get_pgcstack()::Word
 
-"This task, and the suspended ones that no other thread can resume while they are read."
-function readable_tasks()
-    is_ours(task) = task.sticky && Threads.threadid(task) == Threads.threadid()
-    others = filter(@ccall jl_live_tasks()::Vector{Any}) do task
-        task !== current_task() && is_ours(task) && !istaskdone(task)
-    end
+"Whether `task` is suspended, and no other thread can resume it while it is read."
+function is_readable(task::Task)
+    is_ours = task.sticky && Threads.threadid(task) == Threads.threadid()
+    is_suspended = task !== current_task() && istaskstarted(task) && !istaskdone(task)
     # A task whose stack is copied away when it sleeps has no frames at their addresses.
-    return [current_task(); filter(has_own_stack, others)]
+    return is_ours && is_suspended && has_own_stack(task)
 end
 
 function has_own_stack(task::Task)

@@ -24,6 +24,7 @@ end
 Base.@kwdef struct Survey
     holds::Vector{Any} = []
     reached::Base.IdSet{Any} = Base.IdSet{Any}()
+    tasks::Base.IdSet{Task} = Base.IdSet{Task}() # that the search has passed
     attached::IdDict{Any, Any} = IdDict(
         reference.value => held
         for table in ATTACHMENTS
@@ -53,7 +54,10 @@ end
 function search!(name, survey::Survey, kind::String, @nospecialize(root))
     is_attached(x) = ismutable(x) && haskey(survey.attached, x)
     wanted(x) = x isa Lease || isforeign(x) || is_plain_array(x) || is_attached(x)
-    inside(x) = !(x isa Survey || any(table -> table === x, ATTACHMENTS))
+    function inside(@nospecialize(x))
+        x isa Task && push!(survey.tasks, x)
+        return !(x isa Survey || any(table -> table === x, ATTACHMENTS))
+    end
     found = reachable(wanted, root; inside, skips = x -> x isa Union{Boundless, WeakRef})
     is_data(x) = is_plain_array(x) && sizeof(x) >= LEAST_ARRAY
     has_data = sum(x -> is_data(x) ? sizeof(x) : 0, found; init = 0) >= LEAST_TOTAL
@@ -79,6 +83,22 @@ function search_globals!(survey::Survey, mod::Module, kind::String)
     return nothing
 end
 
+"""
+Add what `locals` hold, and the variables of each suspended task that could still be resumed. Tasks are
+found as any other value is, since `jl_live_tasks` crashes once a thread that called Julia has ended.
+"""
+function search_running!(survey::Survey, locals::Vector{Any})
+    roots = Any[locals, current_task(), Base.roottask, Base.Workqueues, Base.uvhandles]
+    read = Base.IdSet{Task}()
+    while !isempty(roots)
+        search!(nameless, survey, "running", roots)
+        unread = Task[task for task in survey.tasks if !(task in read)]
+        union!(read, unread)
+        roots = Any[Frames.roots(task) for task in unread if Frames.is_readable(task)]
+    end
+    return nothing
+end
+
 "The modules that hold what a program made: not Julia's own, but for the REPL's `ans` and `err`."
 function program_modules()
     is_installed(mod) = !startswith(something(pathof(mod), Sys.STDLIB), Sys.STDLIB)
@@ -93,13 +113,12 @@ end
 
 "Whether Python's objects may have wrappers that cannot be listed, and all that Julia holds."
 function holdings()
-    tasks = Frames.readable_tasks()
-    locals = Any[tasks; map(Frames.roots, tasks)] # before there is a survey among them
+    locals = Frames.roots(current_task()) # before there is a survey among them
     survey = Survey()
     for mod in program_modules()
         search_globals!(survey, mod, nameof(mod) in BRIDGES ? "bridge" : "global")
     end
-    search!(nameless, survey, "running", locals)
+    search_running!(survey, locals)
     for lease in reverse!(collect(Lease, LEASES))
         if lease.deferred
             add!(survey, "the release queue", "queued", lease)
