@@ -13,7 +13,7 @@ JULIA_SERVES = """
 PYTHON_SERVES = {
     "_errors": "JuliaError",
     "_calls": "JuliaValue JuliaSymbol",
-    "_governor.pressure": """check weigh checks_automatically govern=set_budget
+    "_governor.pressure": """check weigh maybe_reclaim checks_automatically govern=set_budget
         reclaim=reclaim_for_julia""",
     "_report.report": "report=report_for_julia",
     "_report.leaks": "LeakCheck leak_complaint=LeakCheck.complaint",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pybridge._governor.accounts import MIB
 from pybridge._governor.budget import Budget, parse_budget
 from pybridge._governor.ladder import Reclaimed, in_julia, ladder
-from pybridge._governor.places import BRIDGE_CALL, Timing
+from pybridge._governor.places import BRIDGE_CALL, END_OF_STEP, Timing
 from pybridge._governor.policy import Action, Policy, Reading
 from pybridge._governor.readings import Gauges, keep_freed_pages
 
@@ -59,13 +59,14 @@ class _Governor:
             pools.append((self._policies[name], reading))
         return pools
 
-    def check(self, end_of_step: bool, key: int) -> tuple[bool, float]:
+    def check(self, key: int) -> tuple[bool, float]:
         """Collect if need be. Returns whether it did, and the seconds until the next check."""
         if self._busy.locked():
             return False, 0.0
         with self._busy:
             began = time.perf_counter()
-            callee = None if key == BRIDGE_CALL else self._callees[key]
+            end_of_step = key == END_OF_STEP
+            callee = None if end_of_step or key == BRIDGE_CALL else self._callees[key]
             timing = Timing.POOR if self._knows_heavy_calls and not end_of_step else Timing.UNKNOWN
             timing = Timing.GOOD if callee and callee.is_heavy else timing
             pools, now = self._read(), time.monotonic()
@@ -129,11 +130,16 @@ def _strongest(actions: Iterable[Action]) -> Action:
 _governor: _Governor | None = None
 
 
-def check(end_of_step: bool, key: int = BRIDGE_CALL) -> tuple[bool, float]:
+def _current() -> _Governor:
     global _governor
     if _governor is None:
         _governor = _Governor(None, eager=False)
-    return _governor.check(end_of_step, key)
+    return _governor
+
+
+def check(key: int) -> float:
+    """Check at a place, and say for how many seconds it can be left alone."""
+    return _current().check(key)[1]
 
 
 def weigh(key: int) -> None:
@@ -172,7 +178,7 @@ def maybe_reclaim() -> bool:
 
     Scope exits and bridge calls run this check on their own. It starts neither Julia nor a device.
     """
-    return check(end_of_step=True)[0]
+    return _current().check(END_OF_STEP)[0]
 
 
 def reclaim() -> Reclaimed:

@@ -47,7 +47,7 @@ end
 Collect if memory is under pressure, and say whether it did. It is cheap enough for every step.
 Scope exits and bridge calls run this check on their own.
 """
-maybe_reclaim() = first(ask(:check, true; quiet = true))::Bool
+maybe_reclaim() = ask(:maybe_reclaim; quiet = true)::Bool
 
 "Functions `(enabled::Bool) -> Bool` that add checks to another package's calls, or remove them."
 const CALL_HOOKS = Function[]

@@ -14,7 +14,7 @@ const JULIA_SERVES = Symbol.(split(
 const PYTHON_SERVES = Symbol.(split(
     """
     JuliaValue JuliaSymbol JuliaError Objective
-    check weigh checks_automatically govern reclaim is_out_of_memory holders
+    check weigh maybe_reclaim checks_automatically govern reclaim is_out_of_memory holders
     report LeakCheck leak_complaint
     new_engine engine_parts engine_vectors share_guard before_write twin_of front_of close_engine sync metrics
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp

@@ -2,16 +2,15 @@
 
 "A kind of place from which checks are made. Each has its own clock, so that none is starved."
 mutable struct Pulse
-    const end_of_step::Bool
-    const key::Int # which Python function is about to be called, if that is known
+    const key::Int # of the place, as `pybridge/_governor/places.py` numbers them
     due::UInt64    # by `time_ns`
 end
 
-const AT_CALL = Pulse(false, 0, 0)
-const AT_SCOPE_EXIT = Pulse(true, 0, 0)
+const AT_CALL = Pulse(0, 0)
+const AT_SCOPE_EXIT = Pulse(1, 0)
 
 "Under `govern!`, one for each Python function. A fixed number, since programs can make functions."
-const AT_FUNCTION = [Pulse(false, key + 1, 0) for key in 1:1021]
+const AT_FUNCTION = [Pulse(key + 1, 0) for key in 1:1021]
 const GOVERNED = Ref(false)
 
 "Check the pressure if a check is due. Inside the gate only."
@@ -21,7 +20,8 @@ const GOVERNED = Ref(false)
     if point.due == 0 && !checks_automatically()
         set_pulses(typemax(UInt64))
     else
-        _, wait = consume(as_result, call(:check, point.end_of_step, point.key))
+        # One number each way: a tuple would be half of a training step's garbage in Julia.
+        wait = consume(as_result, call(:check, point.key))
         point.due = time_ns() + round(UInt64, 1.0e9 * wait::Float64)
     end
     return nothing
