@@ -54,23 +54,30 @@ def measure(way: str, steps: int, size: int, cap_mib: float) -> dict[str, Any]:
     if way == "unscoped":
         os.environ["PYBRIDGE_GOVERNOR"] = "off"  # or the bridge would collect for it
     train: Callable[..., None] = train_in_torch
+    julia_bytes: Callable[[], int] = int  # 0, with no Julia
     if way != "torch":
+        julia_bytes = pybridge.seval("Base.gc_bytes")
         pybridge.include(Path(__file__).with_name("loops.jl"))
         train = functools.partial(train_in_julia, pybridge.seval(f"train_{way}"))
 
     # One step on the smallest volumes loads and compiles what training needs.
     train(functools.partial(unet.volumes, size=4), lambda _loss: True)
+    if way != "torch":
+        # Or the peak would depend on how full start-up happened to leave Julia's pages.
+        pybridge.seval("GC.gc(false)")
     progress = tqdm(total=steps, desc=WAYS[way], disable=None)
     baseline = resident_bytes()
     reset_peak()
     losses: list[float] = []
     resident: list[float] = []
     times = [time.perf_counter()]
+    allocated = [julia_bytes()]
 
     def done(loss: float) -> bool:
         losses.append(loss)
         times.append(time.perf_counter())
         resident.append((resident_bytes() - baseline) / MIB)
+        allocated.append(julia_bytes())
         progress.update()
         return len(losses) == steps or resident[-1] > cap_mib
 
@@ -85,6 +92,7 @@ def measure(way: str, steps: int, size: int, cap_mib: float) -> dict[str, Any]:
         "peak_mib": (peak - baseline) / MIB,
         "resident_mib": resident,
         "step_ms": 1000 * statistics.median(b - a for a, b in itertools.pairwise(times)),
+        "julia_bytes_a_step": statistics.median(b - a for a, b in itertools.pairwise(allocated)),
         "collections": ledger["minor_collections"] + ledger["full_collections"],
     }
 

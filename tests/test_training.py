@@ -61,7 +61,8 @@ def test_memory_is_flat_and_as_low_as_pytorchs_with_no_collection():
     bridge = measured("scoped", 2000)
     resident = bridge["resident_mib"]
     assert (bridge["steps"], bridge["collections"]) == (2000, 0)
-    # Julia's own small garbage comes to about 1 MiB. A batch left at each step would be hundreds.
+    assert 0 < bridge["julia_bytes_a_step"] < 4096
+    # A batch left at each step would be hundreds.
     assert statistics.median(resident[-200:]) - statistics.median(resident[100:300]) < 3
     assert bridge["peak_mib"] <= 1.1 * measured("torch", 200)["peak_mib"]
 
