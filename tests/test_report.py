@@ -114,6 +114,21 @@ def test_each_byte_is_counted_once_and_views_show_what_they_pin():
 
 
 @pytest.mark.no_julia
+def test_what_tracing_leaves_behind_has_no_memory():
+    _, host, _ = report_of("""
+    from torch.fx.experimental.proxy_tensor import make_fx
+    real, traced = torch.ones(2**18), []
+    def f(x):
+        traced.extend([x, x.untyped_storage()])
+        return x + 1
+    for mode in ("fake", "symbolic"):
+        make_fx(f, tracing_mode=mode)(real)
+    functional = torch._to_functional_tensor(real).untyped_storage()
+    """)
+    assert host["in_use"] == pytest.approx(MIB, abs=2**14)
+
+
+@pytest.mark.no_julia
 def test_an_objectives_flat_buffers_are_not_counted_twice():
     _, host, _ = report_of("obj = pybridge.Objective(torch.nn.Linear(512, 512, bias=False), print)")
     assert host["in_use"] == pytest.approx(2 * MIB, abs=64)

@@ -62,12 +62,17 @@ def _block_of(storage: Any) -> Block:
     return Block(str(storage.device), start, start + storage.nbytes())
 
 
+def _has_memory(storage: Any) -> bool:
+    return storage.device.type != "meta" and storage.data_ptr() != 0
+
+
 def _blocks(torch: Any, tensor: Any) -> Iterator[tuple[Block, int]]:
     """The memory behind `tensor`, and how many bytes of each block it uses."""
-    if type(tensor) is torch.UntypedStorage:
-        yield from [(_block_of(tensor), tensor.nbytes())] if tensor.data_ptr() else []
-        return
     try:
+        if type(tensor) is torch.UntypedStorage:
+            if _has_memory(tensor):
+                yield _block_of(tensor), tensor.nbytes()
+            return
         if tensor.layout is torch.strided:
             parts = [tensor]
         elif tensor.is_sparse:
@@ -76,7 +81,7 @@ def _blocks(torch: Any, tensor: Any) -> Iterator[tuple[Block, int]]:
             parts = [tensor.detach().values()]
         for part in parts:
             storage = part.untyped_storage()
-            if storage.device.type != "meta" and storage.data_ptr():
+            if _has_memory(storage):
                 yield _block_of(storage), part.numel() * part.element_size()
     except RuntimeError:  # a wrapper with no memory of its own; what it wraps is found apart
         return
