@@ -63,7 +63,7 @@ def _block_of(storage: Any) -> Block:
 
 
 def _has_memory(storage: Any) -> bool:
-    return storage.device.type != "meta" and storage.data_ptr() != 0
+    return bool(storage.device.type != "meta" and storage.data_ptr())
 
 
 def _blocks(torch: Any, tensor: Any) -> Iterator[tuple[Block, int]]:
