@@ -108,7 +108,8 @@ class _Governor:
         callee = self._callees.get(key)
         if callee is None or self._busy.locked():
             return
-        if time.monotonic() - callee.began >= _HEAVY_SECONDS:
+        # A call near the line must not waver: each move of the collection leaves a step without.
+        if time.monotonic() - callee.began >= _HEAVY_SECONDS / (4 if callee.is_heavy else 1):
             callee.is_heavy = True
         elif callee.is_heavy or callee.checks <= _FIRST_CHECKS or callee.checks % _REWEIGHING == 0:
             callee.is_heavy = _total(self._read()) - callee.used >= _HEAVY_BYTES
