@@ -29,7 +29,7 @@ class _Callee:
     """What the last checked call of one Python function did."""
 
     checks: int = 0
-    began: float = 0
+    began: float = 0  # in CPU time, since a busy machine may hold up any call
     used: int = 0
     is_heavy: bool = False
 
@@ -78,7 +78,7 @@ class _Governor:
                 pools = self._collect(action)
             if callee:
                 callee.checks += 1
-                callee.began, callee.used = time.monotonic(), _total(pools)
+                callee.began, callee.used = time.thread_time(), _total(pools)
             return action is not Action.NOTHING, self._wait(pools, callee)
 
     def _collect(self, action: Action) -> _Pools:
@@ -109,7 +109,7 @@ class _Governor:
         if callee is None or self._busy.locked():
             return
         # A call near the line must not waver: each move of the collection leaves a step without.
-        if time.monotonic() - callee.began >= _HEAVY_SECONDS / (4 if callee.is_heavy else 1):
+        if time.thread_time() - callee.began >= _HEAVY_SECONDS / (4 if callee.is_heavy else 1):
             callee.is_heavy = True
         elif callee.is_heavy or callee.checks <= _FIRST_CHECKS or callee.checks % _REWEIGHING == 0:
             callee.is_heavy = _total(self._read()) - callee.used >= _HEAVY_BYTES
