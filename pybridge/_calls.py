@@ -1,12 +1,15 @@
 """Running Julia code, and the Python forms of Julia's values."""
 
+import contextlib
 import functools
 import operator
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Self
 
-from pybridge import _gate
+from pybridge import _gate, _pickles
+from pybridge._errors import JuliaError
 
 
 def seval(code: str) -> Any:
@@ -46,13 +49,18 @@ def nogil(f: Any) -> Any:
 
 
 class JuliaValue:
-    """A Julia value with no Python form. It can be called, and passed back to Julia."""
+    """A Julia value with no Python form. It can be called, and passed back to Julia.
+
+    ``copy.deepcopy`` uses Julia's ``deepcopy``, but shares a function, as it does in Python.
+    ``pickle`` uses Julia's ``serialize``, which stores a named function or a type by its name.
+    """
 
     __slots__ = ("__weakref__", "_give_back", "_token")
 
-    def __init__(self, token: int) -> None:
-        self._token = token
-        self._give_back = functools.partial(_gate.give_back, token)
+    def __init__(self, *, _token: int) -> None:
+        """Only Julia makes one."""
+        self._token = _token
+        self._give_back = functools.partial(_gate.give_back, _token)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _gate.thread.call(self._token, args, kwargs)
@@ -64,11 +72,26 @@ class JuliaValue:
     # With no Python frame, in which Ctrl-C would be raised, printed and lost.
     __del__ = property(operator.attrgetter("_give_back"))
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a Julia value cannot be pickled or copied from Python. Have Julia return its data "
-            "as tensors, numbers and strings, or use Julia's deepcopy or serialize."
-        )
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        with _as_refusal():
+            twin, memo[JuliaValue] = seval("PyBridge.copy_for_python")(self, memo.get(JuliaValue))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with _as_refusal():
+            text = seval("PyBridge.serialize_for_python")(self)
+        return _pickles.julia_value, (text.encode(errors="surrogateescape"),)
+
+
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except JuliaError as error:
+        raise TypeError(f"this Julia value cannot be pickled or copied: {error}") from error
 
 
 class JuliaSymbol(str):

@@ -4,37 +4,39 @@ module PyBridgeChainRulesCoreExt
 using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, Tangent, ZeroTangent, unthunk
 using PyBridge: PyBridge, Object, Objective, TorchFunction
 
-"A seed or `nothing` for each array or number in the result `y`."
-function seeds(y::Tuple, dy)
-    tangent = unthunk(dy)
-    parts = ntuple(
-        i -> seeds(y[i], tangent isa AbstractZero ? tangent : tangent[i]),
-        length(y),
+PyBridge.plain_tangent(::AbstractZero) = nothing
+PyBridge.plain_tangent(thunk::ChainRulesCore.AbstractThunk) = PyBridge.plain_tangent(
+    unthunk(thunk),
+)
+PyBridge.plain_tangent(tangent::Tangent) = ChainRulesCore.backing(tangent)
+
+"The gradient of `x`, which has plain containers and `nothing` for zero, in ChainRules' types."
+function as_tangent(@nospecialize(x), @nospecialize(gradient))
+    gradient === nothing && return ZeroTangent()
+    PyBridge.is_nest(x) || return gradient
+    parts = PyBridge.map_nest(
+        (key, item) -> as_tangent(item, PyBridge.part_for(gradient, key)),
+        x,
     )
-    return Tuple(Iterators.flatten(parts))
+    return x isa Vector ? parts : Tangent{typeof(x), typeof(parts)}(parts)
 end
 
-function seeds(y, dy)
-    tangent = unthunk(dy)
-    tangent isa Union{AbstractZero, Nothing} && return (nothing,)
-    return (tangent isa Number ? float(tangent) : tangent,)
-end
-
-function ChainRulesCore.rrule(f::TorchFunction, given...)
-    weights, args = PyBridge.split_weights(given)
-    y, tape = PyBridge.run_forward(f, weights, args, true)
+function ChainRulesCore.rrule(f::TorchFunction, args...; keywords...)
+    pass = PyBridge.run_forward(f, args, values(keywords), true)
     function pullback(dy)
-        found = PyBridge.run_backward(f, tape, seeds(y, dy), (weights..., args...))
-        tangents = map(gradient -> something(gradient, ZeroTangent()), found)
-        of_args = tangents[(length(weights) + 1):end]
-        length(args) == length(given) && return (NoTangent(), of_args...)
-        of_weights = NamedTuple{keys(weights)}(tangents[1:length(weights)])
-        return (NoTangent(), Tangent{typeof(weights)}(; of_weights...), of_args...)
+        gradients, _ = PyBridge.run_backward(f, pass, dy)
+        return (NoTangent(), map(as_tangent, args, gradients)...)
     end
-    return y, pullback
+    return pass.result, pullback
 end
 
-ChainRulesCore.@non_differentiable PyBridge.with_state(::Any, ::Any, ::Any)
+function ChainRulesCore.rrule(::typeof(PyBridge.in_mode), untrained)
+    return PyBridge.in_mode(untrained, true), Returns((NoTangent(), NoTangent()))
+end
+
+ChainRulesCore.@non_differentiable PyBridge.on_copies(::Any, ::Any, ::Any)
+ChainRulesCore.@non_differentiable PyBridge.are_weights(::Any, ::Any)
+ChainRulesCore.@non_differentiable length(::Object)
 
 # Reached only by an AD that differentiates the rule above.
 function ChainRulesCore.rrule(::typeof(PyBridge.run_forward), args...)
@@ -44,25 +46,30 @@ function ChainRulesCore.rrule(::typeof(PyBridge.run_forward), args...)
 end
 
 # No other way into Python carries a gradient, and an AD must not take that for zero.
-function ChainRulesCore.rrule(
-    ::Union{Object, Objective, typeof(PyBridge.borrow), typeof(PyBridge.lend)},
-    args...;
-    kwargs...,
-)
+function refuse_gradient()
     throw(PyBridge.ExchangeError(
         "Julia's AD cannot follow a value through Python this way. Wrap the torch code in " *
             "`PyBridge.TorchFunction`, or, if it is a constant, in `ignore_derivatives`.",
     ))
 end
 
-plain(tangent) = (value = unthunk(tangent); value isa AbstractZero ? nothing : value)
+function ChainRulesCore.rrule(
+    ::Union{Object, Objective, typeof(PyBridge.borrow), typeof(PyBridge.lend)},
+    args...;
+    kwargs...,
+)
+    return refuse_gradient()
+end
 
-function pullback_by_rule(f, args...)
-    found = ChainRulesCore.rrule(f, args...)
+function ChainRulesCore.rrule(::Union{typeof(getindex), typeof(iterate)}, ::Object, args...)
+    return refuse_gradient()
+end
+
+function pullback_by_rule(f, args::Tuple, keywords::NamedTuple)
+    found = ChainRulesCore.rrule(f, args...; keywords...)
     found === nothing && return nothing
     y, back = found
-    seed(dy) = dy isa Tuple ? Tangent{typeof(y)}(dy...) : dy
-    return y, dy -> map(plain, Base.tail(back(seed(dy))))
+    return y, dy -> PyBridge.plain_tangents(Base.tail(back(as_tangent(y, dy))))
 end
 
 __init__() = PyBridge.AUTODIFFS[:ChainRulesCore] = pullback_by_rule

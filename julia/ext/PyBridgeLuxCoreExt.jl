@@ -2,42 +2,43 @@
 module PyBridgeLuxCoreExt
 
 using LuxCore: LuxCore
-using PyBridge: PyBridge, TorchFunction
+using PyBridge: PyBridge
 using Random: AbstractRNG
 
-struct TorchLayer <: LuxCore.AbstractLuxLayer
-    f::TorchFunction
+struct TorchLayer{W} <: LuxCore.AbstractLuxLayer
+    weights::W # Flux's, if that was loaded
+    untrained::PyBridge.Untrained
 end
 
-PyBridge.TorchLayer(torch_module; kwargs...) = TorchLayer(TorchFunction(
-    torch_module;
-    kwargs...,
-))
-
-LuxCore.initialparameters(::AbstractRNG, layer::TorchLayer) = PyBridge.weights(layer.f)
+LuxCore.initialparameters(::AbstractRNG, layer::TorchLayer) = PyBridge.weights(layer)
 
 function LuxCore.initialstates(::AbstractRNG, layer::TorchLayer)
-    training = PyBridge.ask(:is_training, layer.f.runner)
-    return (; buffers = PyBridge.named_copies(layer.f, :module_buffers), training = Val(
-        training,
-    ))
+    (; f) = layer.untrained
+    training = Val(PyBridge.ask(:is_training, f.runner))
+    return (; buffers = PyBridge.named_copies(f, :module_buffers), training)
 end
 
-function (layer::TorchLayer)(x, ps, st::NamedTuple)
-    ps isa NamedTuple ||
-        throw(ArgumentError(
-            "a TorchLayer's parameters must be a NamedTuple, as from `Lux.setup`. " *
-                "For a flat vector, rebuild them with `Optimisers.destructure`.",
-        ))
-    f = PyBridge.with_state(layer.f, st.buffers, st.training === Val(true))
-    y = x isa Tuple ? f(ps, x...) : f(ps, x)
+function (layer::TorchLayer)(x, ps, st::NamedTuple; keywords...)
+    f = PyBridge.on_copies(layer.untrained, st.buffers, st.training === Val(true))
+    y = PyBridge.run_layer(f, as_weights(f, ps), x; keywords...)
     return y, (; f.buffers, st.training)
 end
 
-function PyBridge.load_weights!(layer::TorchLayer, weights::NamedTuple)
-    PyBridge.load_weights!(layer.f, weights)
-    return layer
+function as_weights(f, ps)
+    PyBridge.are_weights(f, ps) && return ps
+    isempty(ps) && return (;) # a ComponentVector has a bare view for a layer with none
+    throw(ArgumentError(
+        "a TorchLayer's parameters must be a NamedTuple, as from `Lux.setup`, or a " *
+            "ComponentVector of one. For a flat vector, rebuild them with `Optimisers.destructure`.",
+    ))
 end
+
+(layer::TorchLayer)(x; keywords...) = PyBridge.run_for_flux(layer, x, values(keywords))
+PyBridge.weights(layer::TorchLayer) = PyBridge.weights(layer.untrained.f)
+PyBridge.load_weights!(layer::TorchLayer, weights...) = PyBridge.load_layer!(
+    layer,
+    weights...,
+)
 
 Base.show(io::IO, ::TorchLayer) = print(io, "TorchLayer()")
 

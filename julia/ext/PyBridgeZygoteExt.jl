@@ -1,17 +1,95 @@
-"Zygote as the source of `pybridge.differentiable`'s pullbacks."
+"""
+Zygote as the source of `pybridge.differentiable`'s pullbacks, and what a ChainRules rule cannot tell it
+of a `TorchFunction`: the gradients of keywords, and of dicts, which it keeps in its context.
+"""
 module PyBridgeZygoteExt
 
-using PyBridge: PyBridge
-using Zygote: Zygote
+using PyBridge: PyBridge, TorchFunction, is_nest, map_nest, part_for
+using Zygote: Zygote, AContext, accum, grad_mut
 
-copied(seed) = seed isa Tuple ?
-    map(copied, seed) :
-    seed isa AbstractArray ? Array(seed) : seed
+"The `gradient` of `x`, with that of each dict in it added to the context's, and replaced by that."
+function recorded(context, @nospecialize(x), @nospecialize(gradient))
+    is_nest(x) && gradient !== nothing || return gradient
+    parts = map_nest((key, item) -> recorded(context, item, part_for(gradient, key)), x)
+    x isa AbstractDict || return parts
+    total = grad_mut(context, x)
+    for (key, part) in parts
+        part === nothing || (total[key] = accum(get(total, key, nothing), part))
+    end
+    return total
+end
 
-function pullback(f, args...)
-    y, back = Zygote.pullback(f, args...)
-    # Zygote gives one `nothing` for all when the result depends on no argument.
-    return y, dy -> something(back(copied(dy)), map(Returns(nothing), args))
+"Empty the context's gradients of the dicts in `x`, or the pullback's next run would add to them."
+function forget(context, @nospecialize(x))
+    x isa AbstractDict && empty!(grad_mut(context, x))
+    is_nest(x) && foreach(item -> forget(context, item), values(x))
+    return nothing
+end
+
+function Zygote._pullback(context::AContext, f::TorchFunction, args...)
+    y, back = Zygote._pullback(context, Core.kwcall, (;), f, args...)
+    return y, dy -> back(dy)[3:end]
+end
+
+function Zygote._pullback(
+    context::AContext,
+    ::typeof(Core.kwcall),
+    keywords::NamedTuple,
+    f::TorchFunction,
+    args...,
+)
+    pass = PyBridge.run_forward(f, args, keywords, true)
+    function back(dy)
+        of_args, of_keywords = PyBridge.run_backward(f, pass, dy)
+        forget(context, pass.result)
+        named = isempty(keywords) ? nothing : recorded(context, keywords, of_keywords)
+        return (nothing, named, nothing, recorded(context, args, of_args)...)
+    end
+    return pass.result, back
+end
+
+# Or Zygote would keep the gradient of `out[:logits]` apart from that of `out["logits"]`.
+function Zygote._pullback(
+    context::AContext,
+    ::typeof(getindex),
+    x::PyBridge.Fields,
+    key::Symbol,
+)
+    return Zygote._pullback(context, getindex, x, String(key))
+end
+
+function pullback(f, args::Tuple, keywords::NamedTuple)
+    context = Zygote.Context()
+    y, back = isempty(keywords) ?
+        Zygote.pullback(f, context, args...) :
+        Zygote.pullback(
+            (named, args...) -> f(args...; named...),
+            context,
+            keywords,
+            args...,
+        )
+    return y,
+        function (dy)
+            context.cache = nothing
+            seed = PyBridge.map_leaves(x -> x isa AbstractArray ? Array(x) : x, dy)
+            found = PyBridge.plain_tangents(back(recorded(context, y, seed)))
+            # Zygote gives one `nothing` for all when the result depends on no argument.
+            isempty(keywords) && return something(found, map(Returns(nothing), args))
+            named, gradients... = something(
+                found,
+                map(Returns(nothing), (keywords, args...)),
+            )
+            return (gradients..., keyword_gradients(keywords, named))
+        end
+end
+
+# Zygote drops, with no word, the gradient of a keyword that reaches a function with a rule.
+function keyword_gradients(keywords::NamedTuple, found)
+    return (; (
+        name => part_for(found, name)
+        for name in keys(keywords)
+        if part_for(found, name) !== nothing
+    )...)
 end
 
 __init__() = PyBridge.AUTODIFFS[:Zygote] = pullback

@@ -3,35 +3,49 @@
 The node is always on the host, between copies from and to the device.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree
+from torch._C import _functorch
 
 from pybridge import _gate
 from pybridge._autograd.fingerprint import Fingerprint
-from pybridge._memory.trees import leaves, map_tensors
+from pybridge._autograd.nested import Slot, fill, map_leaves, put_tensors, take_tensors
+from pybridge._memory.trees import leaves
+
+Tensors = tuple[torch.Tensor | None, ...]
 
 
 def differentiable(
     f: Callable[..., Any], pullback: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
+) -> "JuliaOperation":
     """Make the Julia function `f` a torch operation, which autograd can differentiate once.
 
-    `f` takes arrays and plain values, and returns an array, a number, or a tuple of those.
-    Tensors on a device are copied to the host for it, and its results are copied back.
+    `f` takes arrays and plain values, by position or by keyword, and returns arrays, numbers and
+    ``nothing``. Either may be nested in tuples, vectors and dicts. Tensors on a device are copied
+    to the host for it, and its results are copied back.
 
     Args:
         f: A Julia function, as `seval` gives.
-        pullback: ``pullback(dy, args...)`` gives a tuple with one gradient for each argument, or
-            ``nothing`` where there is none. If it is left out, the pullback comes from Zygote or
-            from a ChainRulesCore ``rrule``, whichever Julia has loaded.
+        pullback: ``pullback(dy, args...; keywords...)`` gives a tuple with one gradient for each
+            argument, nested as that is, or ``nothing`` where there is none. If a keyword needs
+            one, the tuple ends with a NamedTuple of those. If the pullback is left out, it comes
+            from Zygote or from a ChainRulesCore ``rrule``, whichever Julia has loaded.
     """
     return JuliaOperation(f, pullback)
 
 
 class JuliaOperation:
+    """What `differentiable` gives.
+
+    It can be copied and pickled, and works under ``torch.func.grad`` and ``torch.vmap``, which
+    calls it once for each sample. ``torch.compile`` breaks its graph around it.
+    """
+
+    __module__ = "pybridge"  # the name in a pickle
+
     def __init__(self, f: Callable[..., Any], pullback: Callable[..., Any] | None) -> None:
         for name, given in (("f", f), ("pullback", f if pullback is None else pullback)):
             if not callable(given):
@@ -39,54 +53,149 @@ class JuliaOperation:
                     f"{name} must be a Julia function, not a {type(given).__name__}. "
                     "Make one with pybridge.seval."
                 )
+        self._given = (f, pullback)
         self._forward = _gate.request("forward_for_torch", f, pullback)
 
-    def __call__(self, *args: Any) -> Any:
-        for arg in args:
-            inside = [] if isinstance(arg, torch.Tensor) else leaves(arg)
-            if any(getattr(leaf, "requires_grad", False) for leaf in inside):
-                raise TypeError(
-                    f"a tensor inside a {type(arg).__name__} would get no gradient. "
-                    "Pass each tensor as an argument of its own."
-                )
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-        recording = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        on_host = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        result = _forward(self._forward, recording, *on_host)
-        return _pytree.tree_map(lambda tensor: tensor.to(device), result)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JuliaOperation, self._given
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return _run(self._forward, args, keywords)
 
 
-def _owned(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Julia may have returned an argument, or a buffer that it will write again."""
-    return None if tensor is None else tensor.clone()
+@dataclass
+class _Call:
+    """What the nodes of one call share. It has several runs only under `vmap`."""
+
+    forward: Any
+    inputs: Any  # the arguments and the keywords, with slots for the tensors
+    recording: bool
+    outline: Any = None  # of the result
+    runs: list[tuple[Any, Fingerprint]] = field(default_factory=list)  # each with its pullback
 
 
-class _Forward(torch.autograd.Function):
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run(forward: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    inputs, tensors = take_tensors((args, keywords))
+    device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+    call = _Call(forward, inputs, torch.is_grad_enabled() and any(map(_is_tracked, tensors)))
+    _, *outputs = _Forward.run(call, *(tensor.cpu() for tensor in tensors))
+    return fill(call.outline, [output.to(device) for output in outputs])
+
+
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    """Each of `torch.func`'s transforms wraps a tensor, and speaks only for itself."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+class _Node(torch.autograd.Function):
+    """Julia's function knows no batch axis, so under `vmap` it gets one sample at a time."""
+
+    @classmethod
+    def run(cls, *args: Any) -> Any:
+        return cls.apply(*args)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensors, int]:
+        if not info.batch_size:
+            raise ValueError(
+                "vmap of a function from pybridge.differentiable needs a sample, from which to "
+                "learn the result's shape. Skip the empty batch."
+            )
+
+        def sample(i: int) -> list[Any]:
+            pairs = zip(args, axes, strict=True)
+            return [x.select(axis, i) if isinstance(axis, int) else x for x, axis in pairs]
+
+        results = zip(*(cls.run(*sample(i)) for i in range(info.batch_size)), strict=True)
+        return tuple(None if parts[0] is None else torch.stack(parts) for parts in results), 0
+
     @staticmethod
-    def forward(ctx: Any, forward: Any, recording: bool, *args: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        # Each container is rebuilt, so that what is put in it later does not reach the pullback.
-        ctx.constants = {
-            i: map_tensors(a, lambda tensor: tensor) if recording else a
-            for i, a in enumerate(args)
-            if not isinstance(a, torch.Tensor)
-        }
-        ctx.fingerprint = Fingerprint(_arrays(args) if recording else ())
-        result, ctx.pullback = forward(recording, *args)
-        ctx.save_for_backward(*tensors)
-        return _pytree.tree_map(_owned, result)
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "a function from pybridge.differentiable has only a pullback, so no forward mode. "
+            "Use backward, torch.func.grad, vjp or jacrev."
+        )
+
+
+class _Forward(_Node):
+    """Its first output is the number of its run: a tensor, so that `vmap` keeps it in step."""
 
     @staticmethod
-    def backward(ctx: Any, *seeds: torch.Tensor) -> Any:
-        args = list(ctx.saved_tensors)
-        for position, constant in ctx.constants.items():
-            args.insert(position, constant)
-        ctx.fingerprint.check(_arrays(args))
-        gradients = _backward(ctx.pullback, ctx.needs_input_grad[2:], *seeds, *args)
-        for array in ctx.fingerprint.changed(_arrays(args)):
-            _report_write(array)
-        return None, None, *gradients
+    def forward(call: _Call, *tensors: torch.Tensor) -> Tensors:
+        given = put_tensors(call.inputs, tensors)
+        fingerprint = Fingerprint(_arrays(given) if call.recording else ())
+        outline, arrays, pullback = call.forward(call.recording, *given)
+        if call.runs and outline != call.outline:
+            raise ValueError(
+                "under vmap, the Julia function gave results of different forms for two samples. "
+                "Return the same containers, with the same keys, for each."
+            )
+        call.outline = outline
+        call.runs.append((pullback, fingerprint))
+        # Copies: Julia may have returned an argument, or a buffer that it will write again.
+        return torch.tensor(len(call.runs) - 1, device="cpu"), *(x.clone() for x in arrays)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(output[0], *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, *seeds: torch.Tensor) -> Any:
+        order = _Order(ctx.call, ctx.needs_input_grad[1:])
+        return None, *_Backward.run(order, *ctx.saved_tensors, *seeds)
+
+
+@dataclass
+class _Order:
+    call: _Call
+    wanted: tuple[bool, ...]  # for each tensor among its inputs
+
+
+class _Backward(_Node):
+    """A node of its own, so that a second derivative is an error instead of zero."""
+
+    @staticmethod
+    def forward(order: _Order, run: torch.Tensor, *values: torch.Tensor) -> Any:
+        return _pull_back(order, int(run), values)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a function from pybridge.differentiable has only a first derivative. "
+            "For a second, write that part of the loss in torch."
+        )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _pull_back(order: _Order, run: int, values: Sequence[torch.Tensor]) -> Tensors:
+    call, wanted = order.call, order.wanted
+    tensors, seeds = values[: len(wanted)], values[len(wanted) :]
+    given = put_tensors(call.inputs, tensors)
+    pullback, fingerprint = call.runs[run]
+    fingerprint.check(_arrays(given))
+
+    def position(leaf: Any) -> int | None:
+        return leaf.index if isinstance(leaf, Slot) and wanted[leaf.index] else None
+
+    # Copies: a seed is often expanded, and other nodes may share it.
+    dense = [seed.clone(memory_format=torch.contiguous_format) for seed in seeds]
+    found: dict[int, torch.Tensor] = {}
+    for i, gradient in pullback(dense, map_leaves(position, call.inputs, prune=True), *given):
+        found[i] = found[i] + gradient if i in found else gradient.clone()
+    for array in fingerprint.changed(_arrays(given)):
+        _report_write(array)
+    return tuple(
+        (found[i] if i in found else torch.zeros_like(tensor)) if wanted[i] else None
+        for i, tensor in enumerate(tensors)
+    )
 
 
 def _arrays(args: Iterable[Any]) -> list[Any]:
@@ -105,29 +214,3 @@ def _report_write(array: Any) -> None:
             "the arguments as they are."
         )
     torch.autograd.graph.increment_version(array)  # so that a node that saved it raises an error
-
-
-class _Backward(torch.autograd.Function):
-    """A node of its own, so that a second derivative is an error instead of zero."""
-
-    @staticmethod
-    def forward(ctx: Any, pullback: Any, wanted: tuple[bool, ...], *values: Any) -> Any:
-        seeds, args = values[: -len(wanted)], values[-len(wanted) :]
-        # Copies: a seed is often expanded, and other nodes may share it.
-        dense = tuple(seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
-        gradients = pullback(dense, wanted, *args)
-        return tuple(
-            (torch.zeros_like(arg) if gradient is None else gradient.clone()) if needed else None
-            for gradient, arg, needed in zip(gradients, args, wanted, strict=True)
-        )
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: torch.Tensor) -> NoReturn:
-        raise RuntimeError(
-            "a function from pybridge.differentiable has only a first derivative. "
-            "For a second, write that part of the loss in torch."
-        )
-
-
-_forward: Callable[..., Any] = _Forward.apply
-_backward: Callable[..., Any] = _Backward.apply

@@ -1,17 +1,20 @@
 """A torch module or function run for Julia's AD. Julia's side is `autodiff/torch_function.jl`."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
-from torch.utils import _pytree
 
 from pybridge._autograd.fingerprint import Fingerprint
+from pybridge._autograd.nested import fill
 from pybridge._autograd.nodes import nodes_below
 from pybridge._memory.moving import is_dense
+from pybridge._memory.trees import detached
 
 Named = dict[str, torch.Tensor]
 
@@ -19,23 +22,27 @@ Named = dict[str, torch.Tensor]
 class Tape:
     """The graph of one forward pass."""
 
-    def __init__(self, inputs: list[Any], outputs: list[torch.Tensor], weights: list[Any]) -> None:
+    def __init__(self, inputs: list[Any], outputs: list[Any], weights: list[Any]) -> None:
         self._inputs = inputs
         self._outputs = outputs
         self._weights = weights  # what Julia may write; the graph has copies of the arguments
         self._fingerprint = Fingerprint(self._weights)
 
-    def backward(self, seeds: Sequence[torch.Tensor | None], retain: bool) -> tuple[Any, ...]:
-        """The gradient of each input, or None for one that has none."""
+    def backward(self, seeds: Sequence[torch.Tensor | None], retain: bool) -> list[Any]:
+        """The gradient of each input, or None for one that has none.
+
+        A float has NaN: torch did not follow it, and zero could be taken for the answer.
+        """
         self._fingerprint.check(self._weights)
         seeded = [
             (output, seed.to(output).reshape(output.shape))
             for output, seed in zip(self._outputs, seeds, strict=True)
-            if seed is not None and _is_smooth(output)
+            if seed is not None and torch.is_tensor(output) and _is_smooth(output)
         ]
         leaves = [tensor for tensor in _tensors(self._inputs) if tensor.requires_grad]
+        unknown = [math.nan if seeded and isinstance(x, float) else None for x in self._inputs]
         if not seeded or not leaves:
-            return (None,) * len(self._inputs)
+            return unknown
         connected = [pair for pair in seeded if pair[0].requires_grad]
         if not connected:
             raise RuntimeError(
@@ -47,7 +54,7 @@ class Tape:
         gradients = {
             id(t): g.to_dense() for t, g in zip(leaves, found, strict=True) if g is not None
         }
-        return tuple(gradients.get(id(value)) for value in self._inputs)
+        return [gradients.get(id(x), other) for x, other in zip(self._inputs, unknown, strict=True)]
 
 
 class Runner:
@@ -60,6 +67,7 @@ class Runner:
         self._module = f if isinstance(f, nn.Module) else nn.Module()
         if any(map(nn.parameter.is_lazy, self._module.parameters())):
             raise ValueError("a lazy module has no shapes yet. Run one batch through it first.")
+        self.names = tuple(dict(f.named_parameters())) if isinstance(f, nn.Module) else None
 
     def _weights(self) -> Named:
         return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
@@ -99,31 +107,39 @@ class Runner:
         self,
         names: Sequence[str],
         values: Sequence[Any],
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
         buffers: Named,
         training: bool | None,
         recording: bool,
-    ) -> tuple[Any, Tape | None]:
-        """`values` are the weights that `names` lists, and then the arguments.
+    ) -> tuple[list[Any], Any, Tape | None]:
+        """The result's parts, its outline, and the graph.
 
-        `buffers` are updated in place. Results go to the device that the arguments came from.
+        `values` are the weights that `names` lists, and then what `args` and `keywords` have the
+        positions of. `buffers` are updated in place. Results go to the arguments' device.
         """
         inputs = [
             v.detach().requires_grad_(recording and _is_smooth(v)) if torch.is_tensor(v) else v
             for v in values
         ]
+        weights, outputs = dict(zip(names, inputs, strict=False)), list[Any]()
         with torch.set_grad_enabled(recording), self._in_mode(training):
-            weights, args = dict(zip(names, inputs, strict=False)), inputs[len(names) :]
-            result = self._call(weights, buffers, args)
-        outputs = _flatten(result)
-        home = next((tensor.device for tensor in _tensors(args)), "cpu")
+            result = self._call(weights, buffers, inputs, (args, keywords))
+        outline = _outline(result, outputs)
+        if outline == 0 and not (result is None or torch.is_tensor(outputs[0])):
+            raise TypeError(
+                f"the torch function returned a {type(result).__name__}. Wrap it in one that "
+                "returns tensors, alone or in tuples, lists, dicts and dataclasses."
+            )
+        home = next((tensor.device for tensor in _tensors(inputs[len(names) :])), "cpu")
         tape = Tape(inputs, outputs, self._exposed(weights, inputs, outputs)) if recording else None
-        return _pytree.tree_map(lambda tensor: tensor.detach().to(home), _as_tuples(result)), tape
+        parts = [x.detach().to(home) if torch.is_tensor(x) else detached(x) for x in outputs]
+        return parts, outline, tape
 
-    def _exposed(
-        self, weights: Named, inputs: list[Any], outputs: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def _exposed(self, weights: Named, inputs: list[Any], outputs: list[Any]) -> list[torch.Tensor]:
         """The weights that the pass may have used, of those that Julia could come to write."""
-        leaves = [node.variable for node in nodes_below(outputs) if hasattr(node, "variable")]
+        nodes = nodes_below(_tensors(outputs))
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         own = [p for name, p in self._module.named_parameters() if name not in weights]
         skipped = set(map(id, inputs))
         # A large frozen model is not read twice more, unless it has been borrowed, which makes a
@@ -137,15 +153,19 @@ class Runner:
         }
         return [*weights.values(), *found.values()]
 
-    def _call(self, weights: Named, buffers: Named, args: list[Any]) -> Any:
+    def _call(self, weights: Named, buffers: Named, inputs: list[Any], outline: Any) -> Any:
         own = self._own_versions_of(weights | buffers)
         device = next((tensor.device for tensor in own.values()), None)
         # Copies, which a module may change in place as it could its own input.
-        args = [a.to(device or a.device, copy=True) if torch.is_tensor(a) else a for a in args]
+        copies = {
+            i: x.to(device or x.device, copy=True) if torch.is_tensor(x) else x
+            for i, x in enumerate(inputs[len(weights) :], len(weights))
+        }
+        args, keywords = fill(outline, copies)
         if not weights and not buffers:
-            return self._f(*args)
+            return self._f(*args, **keywords)
         state = {name: value.to(own[name].device) for name, value in (weights | buffers).items()}
-        result = torch.func.functional_call(self._module, state, tuple(args))
+        result = torch.func.functional_call(self._module, state, args, keywords)
         for name, buffer in buffers.items():
             if state[name] is not buffer:  # it is on a device, or the module has rebound it
                 buffer.copy_(state[name].detach())
@@ -173,16 +193,17 @@ def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _as_tuples(result: Any) -> Any:
-    return result if isinstance(result, torch.Tensor) else tuple(map(_as_tuples, result))
-
-
-def _flatten(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        return [result]
-    if not isinstance(result, (tuple, list)):
-        raise TypeError(
-            f"the torch function returned a {type(result).__name__}. "
-            "Wrap it in one that returns a tensor, or a tuple of tensors."
-        )
-    return list(itertools.chain.from_iterable(map(_flatten, result)))
+def _outline(result: Any, parts: list[Any]) -> Any:
+    """`result` with the position of each part, which is added to `parts`, in its place."""
+    if isinstance(result, (tuple, list)):
+        return tuple(_outline(item, parts) for item in result)
+    if dataclasses.is_dataclass(result) and not isinstance(result, type):
+        fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        fields |= result if isinstance(result, Mapping) else {}
+        return [[name for name, x in fields.items() if x is not None], _outline(fields, parts)]
+    if isinstance(result, Mapping):
+        return {key: _outline(item, parts) for key, item in result.items()}
+    # As a tensor with no graph, so that asking for its gradient is an error.
+    is_numeric = isinstance(result, (float, complex, numpy.ndarray, numpy.inexact))
+    parts.append(torch.from_numpy(numpy.array(result)) if is_numeric else result)
+    return len(parts) - 1

@@ -60,6 +60,11 @@ def to_host(value: Any) -> Any:
     return map_tensors(value, lambda t: t.detach().to("cpu", copy=True), _with_tensors(value))
 
 
+def detached(value: Any) -> Any:
+    """As `to_host`, but the tensors stay where they are, on the same memory."""
+    return map_tensors(value, lambda tensor: tensor.detach(), _with_tensors(value))
+
+
 def _with_tensors(root: Any) -> set[int]:
     """The ids of the objects in `root` from which a tensor can be reached."""
     torch = sys.modules.get("torch")

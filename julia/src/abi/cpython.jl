@@ -35,6 +35,7 @@ const FUNCTIONS = (
     :PyErr_SetInterrupt => (Cvoid,),
     :PyImport_ImportModule => (PyPtr, Cstring),
     :PyImport_ExecCodeModule => (PyPtr, Cstring, PyPtr),
+    :PyErr_Occurred => (PyPtr,),
     :PyErr_Clear => (Cvoid,),
     :PyErr_Fetch => (Cvoid, Ref{PyPtr}, Ref{PyPtr}, Ref{PyPtr}),
     :PyErr_NormalizeException => (Cvoid, Ref{PyPtr}, Ref{PyPtr}, Ref{PyPtr}),
@@ -50,6 +51,11 @@ const FUNCTIONS = (
     :PyObject_CallOneArg => (PyPtr, PyPtr, PyPtr),
     :PyObject_GetAttr => (PyPtr, PyPtr, PyPtr),
     :PyObject_Repr => (PyPtr, PyPtr),
+    :PyObject_Size => (Int, PyPtr),
+    :PyObject_GetItem => (PyPtr, PyPtr, PyPtr),
+    :PyObject_SetItem => (Cint, PyPtr, PyPtr, PyPtr),
+    :PyObject_GetIter => (PyPtr, PyPtr),
+    :PyIter_Next => (PyPtr, PyPtr),
     :PyList_GetItem => (PyPtr, PyPtr, Int),
     :PySequence_Tuple => (PyPtr, PyPtr),
     :PyMapping_Items => (PyPtr, PyPtr),
@@ -115,7 +121,7 @@ const py = Table()
 
 "Whether the C function `name` never runs Python code, which may hand the GIL to another thread."
 function keeps_gil(name::Symbol)
-    brief = r"IncRef|_Check$|_Type$|IsSubtype|_Size|(Tuple|List)_GetItem|Long_|Capsule_[IGS]|Occurred|_(Get)?Function$"
+    brief = r"IncRef|_Check$|_Type$|IsSubtype|(Tuple|Dict|Bytes)_Size|(Tuple|List)_GetItem|Long_|Capsule_[IGS]|Occurred|_(Get)?Function$"
     return occursin(brief, String(name))
 end
 

@@ -2,9 +2,10 @@
     PyBridge.Object
 
 A Python object, held as a handle is: until [`release!`](@ref), the end of its scope, or
-collection. It has properties, it can be called, and `convert` turns it into a plain value.
+collection. It has properties, it can be called, indexed and iterated, it has Python's `length`,
+and `convert` turns it into a plain value. Indices are Python's own, so the first is 0.
 
-A property or a call gives `nothing`, a `Bool`, a number, a `String` or a `Tuple` where Python
+A property, an item or a call gives `nothing`, a `Bool`, a number, a `String` or a `Tuple` where Python
 gives the like, and an `Object` otherwise.
 """
 mutable struct Object

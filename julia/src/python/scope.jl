@@ -70,11 +70,11 @@ function with_temporaries(f)
     end
 end
 
-function scoped(body)
+function scoped(body, opening = :($open_scope()))
     scope = gensym(:scope)
     # No `let`, inside which the REPL would take an assignment to a global for a new local.
     return quote
-        local $scope = $open_scope()
+        local $scope = $opening
         try
             $leaving($scope, $(mark_returns(body, scope)))
         finally
@@ -105,13 +105,16 @@ end
 
 Release every handle and `Object` made while `expr` runs, in called functions too, and on errors
 too. Those in the value of `expr`, or in a `return`, pass to the enclosing scope; those given to
-[`keep`](@ref) leave all scopes. A loop is scoped once per iteration and a function once per call.
+[`keep`](@ref) leave all scopes. A loop is scoped once per iteration, with the item if
+it comes from an `Object`, and a function once per call.
 
 Then [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task, and never touches a
 PythonCall `Py`.
 """
 macro scope(ex)
-    if Meta.isexpr(ex, (:for, :while))
+    if Meta.isexpr(ex, :for)
+        return esc(scoped_for(ex.args...))
+    elseif Meta.isexpr(ex, :while)
         head, body = ex.args
         return esc(Expr(ex.head, head, scoped(Expr(:block, body, nothing))))
     elseif isdefinition(ex) || Meta.isexpr(ex, :(=))

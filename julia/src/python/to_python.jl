@@ -37,7 +37,9 @@ struct Opaque
     value::Any
 end
 
-to_python(x::Opaque, ::Outbound) = call(python(:JuliaValue), (lend_value(x.value),))
+function to_python(x::Opaque, ::Outbound)
+    return call(python(:JuliaValue), (), (:_token => lend_value(x.value),))
+end
 
 "A tensor on the memory of a numeric array. `exchange/` has its method."
 function array_to_python end
