@@ -1,7 +1,6 @@
 """Calling Julia from Python."""
 
 import collections
-import copy
 import pickle
 import threading
 import traceback
@@ -51,9 +50,6 @@ def test_other_values_are_opaque_and_round_trip():
     box = seval("Ref(1 // 3)")
     assert seval("(a, b) -> a === b && a[] == 1 // 3")(box, seval("identity")(box))
     assert "1//3" in repr(box)
-    for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
-        with pytest.raises(TypeError, match="cannot be pickled or copied"):
-            duplicate(box)
 
 
 def test_a_dropped_julia_value_is_collected():

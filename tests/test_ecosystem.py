@@ -38,6 +38,19 @@ def test_lux_and_zygote():
     run_julia_tests("ecosystem/lux.jl", env=packages)
 
 
+@pytest.mark.slow
+def test_nested_values_and_component_arrays():
+    packages = project_with("ChainRulesCore", "ComponentArrays", "Lux", "Zygote")
+    run_julia_tests("ecosystem/nested.jl", flags=[UNOPTIMISED], env=packages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beside", [[], ["Lux"]], ids=["alone", "beside Lux"])
+def test_flux_and_functors(beside):
+    packages = project_with("Flux", "Functors", *beside)
+    run_julia_tests("ecosystem/flux.jl", *beside, flags=[UNOPTIMISED], env=packages)
+
+
 @pytest.mark.parametrize(
     ("script", "packages", "bound"),
     [("optimisers.jl", ["Optimisers"], 0.3), ("lbfgs.jl", ["Optim"], 1e-12)],
@@ -67,9 +80,30 @@ def test_differentiable_takes_its_pullback_from_the_loaded_ad():
         ''')
         assert gradcheck(differentiable(cube), x)
 
+        pair = seval('''
+            pair(p; k) = (; a = k .* p[1], b = nothing)
+            function ChainRulesCore.rrule(::typeof(pair), p; k)
+                back(dy) = (NoTangent(), Tangent{typeof(p)}(k .* dy.a, ZeroTangent()))
+                return pair(p; k), back
+            end
+            pair
+        ''')
+        assert gradcheck(lambda x, w: differentiable(pair)((x, w), k=3).a, (x, w))
+
         seval("using Zygote")
         for code in ["tanh.(w * x) .^ n", "sum(abs2, x) * n", "(w * x, x[2, 3])"]:
             assert gradcheck(differentiable(seval("(x, w, n) -> " + code)), (x, w, 2)), code
+
+        # Zygote keeps the gradient of a dict apart, and `gradcheck` runs each pullback many times.
+        f = differentiable(seval('''
+            (d; w, n) -> Dict("a" => (w * d["x"][1], nothing), "b" => sum(d["x"][1] .^ n))
+        '''))
+        parts = lambda y: (y["a"][0], y["b"])
+        assert gradcheck(lambda x, w: parts(f({"x": [x]}, w=w, n=2)), (x, w))
+
+        # Each sample has a pullback of its own.
+        cube = differentiable(seval("x -> sum(x .^ 3)"))
+        torch.testing.assert_close(torch.vmap(torch.func.grad(cube))(x), 3 * x**2)
 
         # The gradient belongs to the draw that the forward pass made.
         y = differentiable(seval("x -> x .* rand(size(x)...)"))(x)

@@ -34,8 +34,9 @@ function ChainRulesCore.rrule(::typeof(PyBridge.in_mode), untrained)
     return PyBridge.in_mode(untrained, true), Returns((NoTangent(), NoTangent()))
 end
 
-ChainRulesCore.@non_differentiable PyBridge.on_copies(::Any, ::Any, ::Any)
+ChainRulesCore.@non_differentiable PyBridge.on_copies(::Any, ::Any)
 ChainRulesCore.@non_differentiable PyBridge.are_weights(::Any, ::Any)
+ChainRulesCore.@non_differentiable PyBridge.check_field(::Any, ::Any)
 ChainRulesCore.@non_differentiable length(::Object)
 
 # Reached only by an AD that differentiates the rule above.

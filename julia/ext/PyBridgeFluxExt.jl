@@ -2,7 +2,23 @@
 module PyBridgeFluxExt
 
 using Flux: Flux
-using PyBridge: Untrained
+using PyBridge: PyBridge, TorchFunction, Untrained
+
+struct TorchLayer{W}
+    weights::W
+    untrained::Untrained
+end
+
+TorchLayer(f::TorchFunction) = TorchLayer(PyBridge.weights(f), Untrained(f))
+
+Flux.@layer :noexpand TorchLayer
+
+(layer::TorchLayer)(x; keywords...) = PyBridge.run_for_flux(layer, x, values(keywords))
+PyBridge.load_weights!(layer::TorchLayer, given...) = PyBridge.load_from_flux!(
+    layer,
+    given...,
+)
+Base.show(io::IO, ::TorchLayer) = print(io, "TorchLayer()")
 
 Flux.trainable(::Untrained) = (;)
 

@@ -24,6 +24,100 @@
         end
     end
 
+    @testset "indices, length and iteration are Python's" begin
+        @scope begin
+            list, dict = pyvalue("[1, None, 'c']"), pyvalue("{'a': 1, (1, 2): 3}")
+            @test (list[0], list[-1], length(list), dict["a"], dict[1, 2]) ==
+                (1, "c", 3, 1, 3)
+            @test collect(list) == [1, nothing, "c"]
+            @test collect(pyvalue("(i * i for i in range(3))")) == [0, 1, 4]
+            dict["b"] = 2.5
+            @test dict.get("b") === 2.5
+            @test borrow(torch.arange(6).reshape(2, 3)[1]) == [3, 4, 5]
+            @test_throws "KeyError" dict["z"]
+            @test_throws "has no len" length(torch)
+            @test_throws "not iterable" iterate(torch)
+            @test_throws "ZeroDivisionError" collect(pyvalue("(1 / i for i in (1, 0))"))
+            @test_throws "slice" list[1:2]
+        end
+    end
+
+    @testset "a scoped loop holds one of Python's items at a time" begin
+        pyrun(
+            """
+        def batches(count):
+            for i in range(count):
+                batch = [torch.full((2,), i), torch.ones(2)]
+                watch(batch[0])
+                yield batch
+                del batch
+        """,
+        )
+        batches = pyvalue("batches")
+        GC.enable(false)
+        for wrap in (
+                identity,
+                b -> (x for (_, x) in enumerate(b)),
+                b -> Iterators.take(b, 4),
+            )
+            seen, source = Int[], batches(4)
+            @scope for (x, _) in wrap(source)
+                push!(seen, first(borrow(x)))
+                @test fixtures.count_watched() == 1
+            end
+            release!(source)
+            @test seen == 0:3
+            @test fixtures.count_watched() == 0
+        end
+        function second(source)
+            @scope for _ in 1:2, (i, (x, _)) in enumerate(source)
+                i == 2 && return x
+            end
+        end
+        @test @scope Array(borrow(second(batches(4)))) == [1, 1]
+        # What was opened for an item that could not be unpacked is closed.
+        @test_throws BoundsError @scope begin
+            @scope for (_, _, _) in batches(4) end
+        end
+        @test PyBridge.current_scope() === PyBridge.UNSCOPED
+        @test fixtures.count_watched() == 0
+        GC.enable(true)
+    end
+
+    @testset "a borrow with a type is inferred, or refused" begin
+        @scope begin
+            t = torch.ones(2, 3)
+            @test @inferred(borrow(Matrix{Float32}, t)) isa TensorHandle{Float32, 2}
+            @test borrow(Matrix, t) ==
+                borrow(Array{Float32}, t) ==
+                borrow(Array, t) ==
+                ones(3, 2)
+            @test borrow(AbstractMatrix{Float32}, t.t()) isa StridedHandle
+            before = PyBridge.stats().borrowed
+            @test_throws "element type and rank" borrow(Matrix{Float64}, t)
+            @test_throws "element type and rank" borrow(Vector{Float32}, t)
+            @test_throws "not packed" borrow(Matrix{Float32}, t.t())
+            @test PyBridge.stats().borrowed == before
+            for h in (borrow(t), borrow(t.t()))
+                twin = convert(typeof(h), fill(2, size(h)))
+                @test twin isa typeof(h) && all(==(2), twin) && convert(typeof(h), h) === h
+            end
+        end
+    end
+
+    @testset "a TorchFunction takes and gives nested values" begin
+        code = "lambda d, *, k, how: {'y': [d['a'][1] * k, None], 1: (d['b'].c.sum(), how)}"
+        @scope begin
+            f = PyBridge.TorchFunction(pyvalue(code))
+            input = Dict("a" => [[1.0], [2.0, 3.0]], "b" => (; c = ones(Float32, 2)))
+            @test f(input; k = 0.5, how = "text") ==
+                Dict("y" => ([1.0, 1.5], nothing), 1 => (2, "text"))
+            @test_throws "returned a module" PyBridge.TorchFunction(pyvalue(
+                "lambda: torch",
+            ))()
+        end
+    end
+
     @testset "Python's errors keep their type, text and stack, but no locals" begin
         errors = map(1:30) do _
             try

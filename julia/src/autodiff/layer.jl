@@ -1,17 +1,5 @@
-# A torch module as a layer. Lux wants a supertype of its own, so its extension has a second struct
-# with `FluxLayer`'s fields, which serves Flux as well.
-
-"All of a layer that is not trained. Only Flux uses more than `f`: Lux keeps its own state."
-mutable struct Untrained
-    const f::TorchFunction
-    const buffers::NamedTuple
-    active::Union{Nothing, Bool} # `nothing` to be in training mode only under an AD
-end
-
-struct FluxLayer{W}
-    weights::W
-    untrained::Untrained
-end
+# A torch module as a layer. Its type is an extension's: Lux asks for a supertype, whose instances Flux
+# does not look into, so there is one type for each package and one for both.
 
 """
     PyBridge.TorchLayer(torch_module; retain_graph = false)
@@ -26,61 +14,76 @@ the module's trainable ones, and the buffers as copies too. The module itself do
 [`load_weights!`](@ref) and [`TorchFunction`](@ref).
 """
 function TorchLayer(torch_module; retain_graph::Bool = false)
-    lux = Base.get_extension(@__MODULE__, :PyBridgeLuxCoreExt)
-    flux = Base.get_extension(@__MODULE__, :PyBridgeFluxExt)
-    lux === flux === nothing &&
-        throw(SetupError(
-            "`TorchLayer(torch_module)` makes a layer for Lux or Flux. " *
-                "Run `using Lux` or `using Flux` first.",
-        ))
-    f = TorchFunction(torch_module; retain_graph)
-    flux === nothing && return lux.TorchLayer(nothing, Untrained(f, (;), nothing))
-    active = ask(:is_training, f.runner) ? nothing : false
-    untrained = Untrained(f, named_copies(f, :module_buffers), active)
-    return (lux === nothing ? FluxLayer : lux.TorchLayer)(weights(f), untrained)
-end
-
-run_layer(f, weights, x; keywords...) = f(weights, x; keywords...)
-run_layer(f, weights, x::Tuple; keywords...) = f(weights, x...; keywords...)
-run_layer(f, weights, x::NamedTuple; keywords...) = f(
-    weights;
-    merge(x, values(keywords))...,
-)
-
-"The function for one call under Lux, whose state no call may change."
-function on_copies(untrained::Untrained, buffers::NamedTuple, training::Bool)
-    return with_state(untrained.f, map(copy, buffers), training)
-end
-
-"The function for one call under Flux. An AD's rule for this sets `under_ad`."
-function in_mode((; f, buffers, active)::Untrained, under_ad::Bool = false)
-    return with_state(f, buffers, something(active, under_ad))
-end
-
-function flux_weights(layer)
-    layer.weights === nothing || return layer.weights
-    throw(ArgumentError(
-        "this TorchLayer was made for Lux, which holds its weights: pass them, as in " *
-            "`layer(x, ps, st)`. For Flux, run `using Flux` before you make it.",
+    for name in (:PyBridgeFluxLuxCoreExt, :PyBridgeFluxExt, :PyBridgeLuxCoreExt)
+        extension = Base.get_extension(@__MODULE__, name)
+        extension === nothing && continue
+        return extension.TorchLayer(TorchFunction(torch_module; retain_graph))
+    end
+    throw(SetupError(
+        "`TorchLayer(torch_module)` makes a layer for Lux or Flux. " *
+            "Run `using Lux` or `using Flux` first.",
     ))
 end
 
-function run_for_flux(layer, x, keywords::NamedTuple)
-    return run_layer(in_mode(layer.untrained), flux_weights(layer), x; keywords...)
+run_layer(f, weights, x, keywords) = f(weights, x; keywords...)
+run_layer(f, weights, x::Tuple, keywords) = f(weights, x...; keywords...)
+run_layer(f, weights, x::NamedTuple, keywords) = f(weights; merge(x, keywords)...)
+
+# Lux, which holds the weights and the state
+
+function lux_state(f::TorchFunction)
+    training = Val(ask(:is_training, f.runner))
+    return (; buffers = named_copies(f, :module_buffers), training)
 end
 
-function load_layer!(layer, weights = merge(flux_weights(layer), layer.untrained.buffers))
-    load_weights!(layer.untrained.f, weights)
-    return layer
+"`f` for one call, which must leave the state that it was given as it was."
+function on_copies(f::TorchFunction, st::NamedTuple)
+    return with_state(f, map(copy, st.buffers), st.training === Val(true))
 end
 
-(layer::FluxLayer)(x; keywords...) = run_for_flux(layer, x, values(keywords))
-weights(layer::FluxLayer) = weights(layer.untrained.f)
-load_weights!(layer::FluxLayer, weights...) = load_layer!(layer, weights...)
-Base.show(io::IO, ::FluxLayer) = print(io, "TorchLayer()")
+function run_for_lux(given::TorchFunction, x, ps, st::NamedTuple, keywords::NamedTuple)
+    f = on_copies(given, st)
+    return run_layer(f, lux_weights(f, ps), x, keywords), (; f.buffers, st.training)
+end
+
+function lux_weights(f::TorchFunction, ps)
+    are_weights(f, ps) && return ps
+    isempty(ps) && return (;) # a ComponentVector has a bare view for a layer with none
+    throw(ArgumentError(
+        "a TorchLayer's parameters must be a NamedTuple, as from `Lux.setup`, or a " *
+            "ComponentVector of one. For a flat vector, rebuild them with `Optimisers.destructure`.",
+    ))
+end
+
+# Flux, whose layer has the fields `weights` and `untrained`
+
+mutable struct Untrained
+    const f::TorchFunction
+    const buffers::NamedTuple
+    active::Union{Nothing, Bool} # `nothing` to be in training mode only under an AD
+end
+
+function Untrained(f::TorchFunction)
+    active = ask(:is_training, f.runner) ? nothing : false
+    return Untrained(f, named_copies(f, :module_buffers), active)
+end
 
 # Copies share the module, which no layer changes.
 function Base.deepcopy_internal(x::Untrained, copies::IdDict)
     copy() = Untrained(x.f, Base.deepcopy_internal(x.buffers, copies), x.active)
     return get!(copy, copies, x)::Untrained
+end
+
+"The function for one call. An AD's rule for this sets `under_ad`."
+function in_mode((; f, buffers, active)::Untrained, under_ad::Bool = false)
+    return with_state(f, buffers, something(active, under_ad))
+end
+
+function run_for_flux(layer, x, keywords::NamedTuple)
+    return run_layer(in_mode(layer.untrained), layer.weights, x, keywords)
+end
+
+function load_from_flux!(layer, weights = merge(layer.weights, layer.untrained.buffers))
+    load_weights!(layer.untrained.f, weights)
+    return layer
 end

@@ -17,8 +17,19 @@ Base.get(fields::Fields, name, default) = get(
 )
 Base.getindex(fields::Fields, name::Symbol) = fields[String(name)]
 Base.haskey(fields::Fields, name) = string(name) in getfield(fields, :names)
-Base.getproperty(fields::Fields, name::Symbol) = fields[String(name)]
 Base.propertynames(fields::Fields) = Symbol.(keys(getfield(fields, :values)))
+
+function Base.getproperty(fields::Fields, name::Symbol)
+    check_field(fields, name)
+    return fields[String(name)]
+end
+
+function check_field(fields::Fields, name::Symbol)
+    hasproperty(fields, name) && return nothing
+    throw(ArgumentError(
+        "the result has no field $name. It has $(join(getfield(fields, :names), ", ")).",
+    ))
+end
 
 function Base.iterate(fields::Fields, i::Int = 1)
     names = getfield(fields, :names)

@@ -61,10 +61,9 @@ weights_gradient(weights::NamedTuple, parts::Vector) = NamedTuple{keys(weights)}
 ))
 
 """
-    PyBridge.weights(f) -> NamedTuple
+    PyBridge.weights(f::TorchFunction) -> NamedTuple
 
-Copies of the trainable parameters of the module in a `TorchFunction` or a `TorchLayer`, under
-torch's names.
+Copies of the module's trainable parameters, under torch's names.
 """
 weights(f::TorchFunction) = named_copies(f, :module_weights)
 

@@ -1,6 +1,6 @@
 "What [`fg!`](@ref) gives. `pybridge/_objective/replay.py` makes its evaluations repeatable."
-mutable struct Replay{O <: Objective} <: Function
-    const obj::O
+mutable struct Replay <: Function
+    const obj::Objective # as a type parameter, Adapt.jl would take this for a closure and rebuild it
     const replay::Object
     generator::Union{Nothing, Random.Xoshiro} # Julia's, as the first evaluation found it
 end
@@ -36,8 +36,9 @@ end
 
 (fg::Replay)(F, G, x) = fg(F, G, nothing, x, nothing)
 
-function (fg::Replay)(F, G, Hv, x, v)
-    obj = fg.obj
+(fg::Replay)(F, G, Hv, x, v) = replayed(fg, fg.obj, F, G, Hv, x, v)
+
+function replayed(fg::Replay, obj::Objective, F, G, Hv, x, v)
     G === nothing || check_flat(obj, G, "the gradient")
     Hv === nothing || (check_flat(obj, Hv, "the product"); check_flat(obj, v, "the vector"))
     move_to!(obj, x)

@@ -44,7 +44,7 @@ torch.manual_seed(0)
         @test first(Flux.destructure(of_chain)) ≈
             differences(p -> sum(abs2, rebuild(p)(x)), flat) rtol = 1.0e-6
         @test of_x ≈ differences(x -> sum(abs2, chain(x)), x) rtol = 1.0e-6
-        @test occursin("TorchLayer", repr(MIME("text/plain"), chain))
+        @test occursin(r"TorchLayer\(\), +# 35 parameters", repr(MIME("text/plain"), chain))
     end
 
     @testset "it trains as torch does, and goes back into the module" begin

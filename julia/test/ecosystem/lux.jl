@@ -4,16 +4,7 @@ using PyBridge: ExchangeError, TorchFunction, TorchLayer
 const WITH_PYTHONCALL = false
 
 include("../helpers.jl")
-
-"The gradient of `f` at the array `x`, by central differences."
-function differences(f, x; step = 1.0e-6)
-    return map(CartesianIndices(x)) do i
-        above, below = copy(x), copy(x)
-        above[i] += step
-        below[i] -= step
-        (f(above) - f(below)) / 2step
-    end
-end
+include("differences.jl")
 
 const rng = Xoshiro(0)
 const nn = torch.nn
@@ -145,7 +136,9 @@ torch.manual_seed(0)
         sine, tf = torch.sin, TorchFunction(torch.sin)
         @test_throws ExchangeError Zygote.gradient(x -> sum(borrow(sine(x))), x)
         @test_throws ExchangeError Zygote.gradient(x -> sum(borrow(lend(x))), x)
-        @test_throws ExchangeError Zygote.gradient(x -> sum(tf([x])), x)
+        @test_throws ExchangeError Zygote.gradient(x -> sum(tf(Ref(x))), x)
+        rows = torch.ones(2, 4)
+        @test_throws ExchangeError Zygote.gradient(x -> sum(tf(rows[0]) .* x), x)
         @test_throws "ChainRules-based" Zygote.ForwardDiff.gradient(x -> sum(tf(x)), x)
         inner(x) = sum(only(Zygote.gradient(x -> sum(tf(x)), x)))
         @test_throws "only a first derivative" Zygote.gradient(inner, x)

@@ -67,7 +67,9 @@ end
         out = f(; input_ids)
         @test out.loss === nothing && first(keys(out)) == "logits" && !haskey(out, "loss")
         @test out.logits === out["logits"] === out[:logits]
-        next = f(; input_ids = input_ids[1:1, :], past_key_values = out.past_key_values)
+        @test_throws "It has logits" out.logit
+        cache = last(collect(keys(out))) # its name depends on the version
+        next = f(; input_ids = input_ids[1:1, :], Symbol(cache) => out[cache])
         @test next.logits ≈ f([input_ids; input_ids[1:1, :]]).logits[:, 6:6, :]
 
         of_weights, = Zygote.gradient(weights) do weights

@@ -16,6 +16,32 @@ include("../helpers.jl")
         @test maximum(abs, Optim.minimizer(result) .- 1) < 1.0e-6
     end
 
+    methods = (LBFGS, BFGS, ConjugateGradient, GradientDescent, Optim.Adam, NelderMead)
+    @testset "$method starts from the parameters as from a copy" for method in (
+            methods...,
+            Optim.KrylovTrustRegion,
+        )
+        found = map((copy, identity)) do start_of
+            obj = Objective(fixtures.rosenbrock_model(2), fixtures.rosenbrock)
+            fg = PyBridge.fg!(obj)
+            problem = method in methods ?
+                NLSolversBase.only_fg!(fg) :
+                NLSolversBase.only_fghvp!(fg)
+            options = Optim.Options(iterations = 20)
+            result = optimize(problem, start_of(obj.parameters), method(), options)
+            close(obj)
+            Array(Optim.minimizer(result))
+        end
+        @test found[1] == found[2]
+    end
+
+    @testset "a strided tensor is a start, and stays as it was" begin
+        start = borrow(pyvalue("torch.zeros(6, dtype=torch.float64)[::2]"))
+        result = optimize(x -> sum(abs2, x .- (1:3)), start, ConjugateGradient())
+        @test Optim.minimizer(result) ≈ 1:3
+        @test iszero(start)
+    end
+
     @testset "a Newton-Krylov method solves it with Hessian-vector products" begin
         obj = Objective(fixtures.rosenbrock_model(2), fixtures.rosenbrock)
         problem = NLSolversBase.only_fghvp!(PyBridge.fg!(obj))
