@@ -36,7 +36,7 @@ end
 
 ChainRulesCore.@non_differentiable PyBridge.on_copies(::Any, ::Any)
 ChainRulesCore.@non_differentiable PyBridge.are_weights(::Any, ::Any)
-ChainRulesCore.@non_differentiable PyBridge.check_field(::Any, ::Any)
+ChainRulesCore.@non_differentiable PyBridge.field_key(::Any, ::Any)
 ChainRulesCore.@non_differentiable length(::Object)
 
 # Reached only by an AD that differentiates the rule above.

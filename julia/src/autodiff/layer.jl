@@ -80,7 +80,9 @@ function in_mode((; f, buffers, active)::Untrained, under_ad::Bool = false)
 end
 
 function run_for_flux(layer, x, keywords::NamedTuple)
-    return run_layer(in_mode(layer.untrained), layer.weights, x, keywords)
+    # Not by `getproperty`, which on a Lux layer has no gradient.
+    f, weights = in_mode(getfield(layer, :untrained)), getfield(layer, :weights)
+    return run_layer(f, weights, x, keywords)
 end
 
 function load_from_flux!(layer, weights = merge(layer.weights, layer.untrained.buffers))

@@ -15,17 +15,14 @@ Base.get(fields::Fields, name, default) = get(
     string(name),
     default,
 )
-Base.getindex(fields::Fields, name::Symbol) = fields[String(name)]
 Base.haskey(fields::Fields, name) = string(name) in getfield(fields, :names)
 Base.propertynames(fields::Fields) = Symbol.(keys(getfield(fields, :values)))
 
-function Base.getproperty(fields::Fields, name::Symbol)
-    check_field(fields, name)
-    return fields[String(name)]
-end
+Base.getproperty(fields::Fields, name::Symbol) = fields[field_key(fields, name)]
+Base.getindex(fields::Fields, name::Symbol) = fields[field_key(fields, name)]
 
-function check_field(fields::Fields, name::Symbol)
-    hasproperty(fields, name) && return nothing
+function field_key(fields::Fields, name::Symbol)
+    hasproperty(fields, name) && return String(name)
     throw(ArgumentError(
         "the result has no field $name. It has $(join(getfield(fields, :names), ", ")).",
     ))

@@ -32,7 +32,7 @@ borrowed_type(::Type{Array{T, N}}) where {T, N} = TensorHandle{T, N}
     ))
 end
 
-# Generic code, such as Optim's, stores `similar(x)` in a field of type `typeof(x)`.
+# Generic code stores `similar(x)` in a field of type `typeof(x)`.
 for H in (:TensorHandle, :StridedHandle)
     @eval begin
         $H{T, N}(A::AbstractArray) where {T, N} = owning($H{T, N}, Array{T, N}(A))

@@ -35,6 +35,23 @@ include("../helpers.jl")
         @test found[1] == found[2]
     end
 
+    @testset "finite differences and bounds start from the parameters as from a copy" begin
+        for call in (
+                (f, x) -> optimize(f, x),
+                (f, x) -> optimize(f, x, Newton(), Optim.Options(iterations = 3)),
+                (f, x) -> optimize(f, x, LBFGS(); inplace = true),
+                (f, x) -> optimize(f, [-2.0, -2.0], [0.5, 2.0], x, Fminbox()),
+                (f, x) -> optimize(f, -2, 2, x),
+            )
+            found = map((copy, identity)) do start_of
+                obj = Objective(fixtures.rosenbrock_model(2), fixtures.rosenbrock)
+                fg = PyBridge.fg!(obj)
+                Optim.minimizer(call(x -> fg(0.0, nothing, x), start_of(obj.parameters)))
+            end
+            @test found[1] == found[2]
+        end
+    end
+
     @testset "a strided tensor is a start, and stays as it was" begin
         start = borrow(pyvalue("torch.zeros(6, dtype=torch.float64)[::2]"))
         result = optimize(x -> sum(abs2, x .- (1:3)), start, ConjugateGradient())
