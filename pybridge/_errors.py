@@ -1,6 +1,13 @@
 """The exceptions that pybridge defines."""
 
+import os
+import re
+import sys
 from typing import Any
+
+_MISSING_PACKAGE = re.compile(
+    r"Package (\w+) (?:not found in current path|\S+ is required but does not seem to be installed)"
+)
 
 
 class SetupError(RuntimeError):
@@ -31,7 +38,19 @@ class JuliaError(Exception):
     def __str__(self) -> str:
         named = self.message.startswith(self.type)
         head = self.message if named else f"{self.type}: {self.message}"
+        # A Python with no command line is inside a Julia, which has its own project.
+        if sys.orig_argv and (missing := _MISSING_PACKAGE.search(self.message)):
+            head = f"{head.rstrip()}\n{_how_to_add(missing[1])}"
         return f"{head}\nJulia stack:\n{self.stack}" if self.stack else head
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JuliaError, self.args
+
+
+def _how_to_add(package: str) -> str:
+    if project := os.environ.get("JULIA_PROJECT"):
+        return (
+            f"JULIA_PROJECT is {project}. Add {package} to that project with Julia's Pkg, or unset "
+            f"JULIA_PROJECT and run `pybridge add {package}`."
+        )
+    return f"To install it for this Python environment, run `pybridge add {package}` in a shell."

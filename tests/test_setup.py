@@ -8,6 +8,7 @@ import pytest
 from children import ROOT, project_with, python_host, run, run_python
 
 from pybridge._hosts.locate import find_julia
+from pybridge._hosts.project import project_folder
 from pybridge._setup import doctor
 
 
@@ -98,6 +99,7 @@ def test_juliacall_with_a_project_of_its_own(bare):
 def test_doctor_on_a_working_machine():
     output = pybridge_command("doctor", env={"PYBRIDGE_HOST": "direct"}).stdout
     assert "direct, because PYBRIDGE_HOST says so" in output
+    assert f"{project_folder()} has " in output
     assert find_julia().version in output and "came back" in output and "FAULT" not in output
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pybridge._errors import SetupError
 from pybridge._hosts import forks, guest, juliacall_host, libjulia
-from pybridge._hosts.locate import find_julia, package_folder
+from pybridge._hosts.locate import Julia, find_julia, inspect_julia, package_folder
 
 
 def start_julia() -> None:
@@ -58,3 +58,9 @@ def choose_host() -> HostChoice:
             "Run `pybridge setup --juliacall`, or unset PYBRIDGE_HOST."
         )
     return HostChoice("direct", reason)
+
+
+def chosen_julia() -> Julia:
+    """The Julia that the chosen host would start."""
+    executable = choose_host().juliacall_executable
+    return inspect_julia(executable, "") if executable else find_julia()

@@ -1,1 +1,1 @@
-"""The commands `pybridge setup` and `pybridge doctor`."""
+"""What the `pybridge` command does."""

@@ -15,9 +15,11 @@ from pybridge._governor.budget import format_bytes
 from pybridge._governor.limits import host_limit
 from pybridge._governor.pressure import checks_automatically, govern
 from pybridge._hosts import libjulia
-from pybridge._hosts.locate import Julia, find_julia, inspect_julia, package_folder
-from pybridge._hosts.start import choose_host
+from pybridge._hosts.locate import package_folder
+from pybridge._hosts.project import project_folder
+from pybridge._hosts.start import choose_host, chosen_julia
 from pybridge._setup.install import try_round_trip
+from pybridge._setup.packages import installed, override_note
 
 # The loader knows a library by this much of its file's name.
 _CUDA_LIBRARY = re.compile(
@@ -46,19 +48,22 @@ def _versions() -> str:
     return f"pybridge {__version__}, Python {platform.python_version()}, {packages}"
 
 
-def _julia() -> Julia:
-    executable = choose_host().juliacall_executable
-    return inspect_julia(executable, "") if executable else find_julia()
-
-
 def _host() -> str:
     choice = choose_host()
     return f"{choice.name}, because {choice.reason}"
 
 
 def _julia_version() -> str:
-    julia = _julia()
+    julia = chosen_julia()
     return f"{julia.version} at {julia.executable}; PyBridge at {package_folder()}"
+
+
+def _project() -> str:
+    packages = ", ".join(installed()) or "no packages; `pybridge add` installs them"
+    finding = f"{project_folder()} has {packages}"
+    if note := override_note():
+        raise _Caution(f"{note} {finding}")
+    return finding
 
 
 def _libpython() -> str:
@@ -89,7 +94,7 @@ def _clashes() -> str:
         raise SetupError(
             "the unrelated package `pybridge` is installed. Run `pip uninstall pybridge`."
         )
-    clash = libjulia.settle_openssl(_julia(), needed=False)
+    clash = libjulia.settle_openssl(chosen_julia(), needed=False)
     if clash is not None:
         raise _Caution(clash)
     return "none found"
@@ -138,6 +143,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "versions": _versions,
     "host": _host,
     "Julia": _julia_version,
+    "project": _project,
     "libpython": _libpython,
     "devices": _devices,
     "settings": _settings,

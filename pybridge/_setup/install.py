@@ -1,4 +1,4 @@
-"""`pybridge setup`: the only code that downloads or installs anything."""
+"""`pybridge setup`: finding or installing Julia."""
 
 import os
 import shutil
