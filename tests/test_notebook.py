@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+from children import python_host
 from jupyter_client.manager import KernelManager
 
 MODEL = "torch.nn.Linear(2048, 2048, bias=False)"  # 16 MiB
@@ -36,7 +37,9 @@ class Notebook:
 
 
 @pytest.fixture
-def notebook(tmp_path, monkeypatch):
+def notebook(request, tmp_path, monkeypatch):
+    for name, value in python_host(getattr(request, "param", "direct")).items():
+        monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     manager = KernelManager(ip="127.0.0.1", connection_file=str(tmp_path / "kernel.json"))
     manager.kernel_spec.argv[0] = sys.executable
@@ -110,3 +113,50 @@ def test_julias_output_shows_in_its_cell_and_the_stop_button_stops_julia(noteboo
     shown = notebook.run(f"pybridge.seval({endless!r})", status="error", interrupt_on="waiting")
     assert "KeyboardInterrupt" in shown
     assert notebook.run("pybridge.seval('print(1 + 1)')") == "2"
+
+
+def test_a_julia_cell_has_output_a_value_errors_and_a_stop_button(notebook):
+    run = notebook.run
+    assert run("print(pybridge._gate.is_connected())") == "False\n"
+    assert (
+        run('%%julia\ntotal = 0\nfor i in 1:3\n    total += i\nend\nprintln("a")\ntotal') == "a\n6"
+    )
+    assert run("%%julia\ntotal + 1;  # quiet") == ""
+    assert run('%%julia\n"#;" # loud;') == "'#;'"
+    assert run('total = 9\nx = %julia "$total {total}"\nprint(x)') == "6 {total}\n"
+    definitions = """%%julia
+    using LinearAlgebra
+    "Documented."
+    struct Point; x::Int; end
+    const h = borrow(PyBridge.pyimport("torch").ones(4))
+    module Inner; y = 2; end
+    for _ in 1:1; println(Point(1).x); end
+    """
+    assert run(definitions) == "1\n"
+    assert run("%julia norm(h) + Inner.y") == "4.0"
+    shown = run("%%julia\n1\nsqrt(-1)", status="error")
+    assert "DomainError" in shown and "cell:2" in shown
+    assert "ParseError" in run("%%julia\nf(", status="error")
+    assert "pybridge add Absent" in run("%julia using Absent", status="error")
+    endless = '%%julia\nprintln("waiting"); while true; x = zeros(1000); end'
+    assert "KeyboardInterrupt" in run(endless, status="error", interrupt_on="waiting")
+
+    run("t = same = torch.ones(2, requires_grad=True); n = 1; m = 5")
+    run("%%julia t n <m >made\nt .*= 3; n += m; m = 0; made = sum(t);")
+    assert run("print(t is same, t.tolist(), n, m, made)") == "True [3.0, 3.0] 6 5 6.0\n"
+    assert run("%julia sum(t)") == "6.0"
+    run("%%julia <nowhere\nn = 0", status="error")
+    assert "'1+1' is not a variable" in run("%%julia 1+1\nn = 0", status="error")
+    assert run("%julia n") == "6"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", ["juliacall"], indirect=True)
+def test_juliacalls_magic_wins_once_it_is_loaded(notebook):
+    owner = "print(get_ipython().find_cell_magic('julia').__module__)"
+    assert notebook.run("%julia 1 + 1").endswith("2")
+    assert notebook.run(owner) == "pybridge._cells\n"
+    notebook.run("%load_ext juliacall")
+    assert notebook.run(owner) == "juliacall.ipython\n"
+    notebook.run("%reload_ext pybridge")
+    assert notebook.run(owner) == "juliacall.ipython\n"

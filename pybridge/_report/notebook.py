@@ -1,8 +1,9 @@
-"""`%memreport` and `%reclaim`."""
+"""`%load_ext pybridge`, with `%memreport` and `%reclaim`."""
 
 import sys
 from typing import Any
 
+from pybridge._cells import register_julia_magic
 from pybridge._governor.pressure import reclaim
 from pybridge._governor.readings import loaded_torch
 from pybridge._report.edges import instance_dict
@@ -25,6 +26,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     shell.register_magic_function(memreport, magic_name="memreport")
     shell.register_magic_function(reclaim_magic, magic_name="reclaim")
+    register_julia_magic(shell)
 
 
 def _drop_errors(shell: Any) -> list[str]:
