@@ -5,6 +5,7 @@ from typing import Any
 
 JULIA_SERVES = """
     evaluate_code evaluate_file describe nogil_for_python shared_device
+    evaluate_cell variable_setter get_variable
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
 """
@@ -12,6 +13,7 @@ JULIA_SERVES = """
 # By module, each as `name` or `name=attribute`. A module is imported when Julia first asks.
 PYTHON_SERVES = {
     "_errors": "JuliaError",
+    "_hosts.project": "project_to_load",
     "_calls": "JuliaValue JuliaSymbol",
     "_governor.pressure": """check weigh maybe_reclaim checks_automatically govern=set_budget
         reclaim=reclaim_for_julia""",

@@ -1,9 +1,11 @@
 """The main job, installed outside the checkout."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,10 +48,10 @@ def share_dependencies(path_file):
 def clone(tmp_path_factory):
     """A git repository of the working tree as it is now."""
     folder = tmp_path_factory.mktemp("clone")
-    shutil.copytree(ROOT / "pybridge", folder / "pybridge")
     copy_julia_package(folder / "julia")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
+    files = "pybridge _pybridge_pytest.py pyproject.toml README.md LICENSE .gitignore"
+    for name in files.split():
+        shutil.copy(ROOT / name, folder, follow_symlinks=False)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         run([*git, *arguments], cwd=folder)
@@ -69,6 +71,9 @@ def test_the_main_job_runs_from_an_install(source, clone, tmp_path):
 
     package = Path(run([python.with_name("pybridge"), "julia-path"]).stdout.strip())
     assert package.is_relative_to(tmp_path / "my env")
+    assert {path.name for path in package.iterdir()} == {
+        *("LICENSE", "Project.toml", "bootstrap.jl", "ext", "python", "src")
+    }
     options = ["--steps=20", "--size=8"]
     depot = own_depot(tmp_path / "depot")
     direct = depot | {"PYBRIDGE_HOST": "direct"}
@@ -80,28 +85,59 @@ def test_the_main_job_runs_from_an_install(source, clone, tmp_path):
 
 
 @pytest.mark.slow
-def test_pkg_develop_works_without_the_python_half(clone, tmp_path):
+def test_pkg_add_of_the_subdirectory_is_enough_and_installs_nothing_in_python(clone, tmp_path):
     python, path_file = new_environment(tmp_path / "env")
-    share_dependencies(path_file)
     empty_registry(tmp_path / "depot")
     code = """
     import Pkg
-    Pkg.develop(path = ARGS[1])
+    Pkg.add(url = ARGS[1], subdir = "julia")
     using PyBridge
-    torch = PyBridge.pyimport("torch")
-    println(@scope sum(borrow(lend([1, 2]).add(torch.ones(2)))))
-    try Objective(torch.nn.Linear(1, 1), torch.sum) catch err; showerror(stdout, err) end
+    try PyBridge.pyimport("torch") catch err; showerror(stdout, err) end
+    try PyBridge.reclaim() catch err; showerror(stdout, err) end
     """
     env = {
         "JULIA_LOAD_PATH": "@:@stdlib",
         "JULIA_DEPOT_PATH": f"{tmp_path / 'depot'}:",
+        "JULIA_PROJECT": tmp_path / "project",
         "JULIA_PKG_SERVER": "",
+        "JULIA_PKG_OFFLINE": None,
         "PYBRIDGE_PYTHON": python,
     }
-    done = run_julia(f"--project={tmp_path / 'project'}", "-e", code, clone / "julia", env=env)
-    total, advice = done.stdout.splitlines()
-    assert total == "5.0"
-    assert f"{python} -m pip install {clone}" in advice
+    advice = run_julia("-e", code, clone.as_uri(), env=env, cwd=tmp_path).stdout
+    assert f"The Python in use is {python}. Set PYBRIDGE_PYTHON" in advice
+    assert f"{python} -m pip install cloudpickle numpy psutil rich" in advice
+
+    share_dependencies(path_file)
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    assert final_loss(run_julia(UNOPTIMISED, "train.jl", 20, 8, cwd=examples, env=env)) < 0.6
+    assert list(path_file.parent.iterdir()) == [path_file]
+
+
+def read_toml(name):
+    return tomllib.loads((ROOT / name).read_text())
+
+
+@pytest.mark.no_julia
+def test_condapkg_brings_what_the_python_half_needs_and_nothing_of_ours_by_name():
+    ours, conda = read_toml("pyproject.toml")["project"], read_toml("julia/CondaPkg.toml")
+    assert conda["deps"] == {"python": ours["requires-python"]}
+    assert [name + bound for name, bound in conda["pip"]["deps"].items()] == ours["dependencies"]
+    assert not any("pybridge" in name for name in conda["pip"]["deps"])
+
+
+@pytest.mark.no_julia
+def test_the_julia_package_meets_the_rules_of_the_general_registry():
+    assert (ROOT / "julia/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    project = read_toml("julia/Project.toml")
+    assert re.fullmatch(r"[A-Z]\w{4,}", project["name"]) and "julia" not in project["name"].lower()
+    assert re.fullmatch(r"\d+\.\d+\.\d+", project["version"])
+    assert (ROOT / f"julia/src/{project['name']}.jl").is_file()
+    needed = {"julia", *project["deps"], *project["weakdeps"], *project["extras"]}
+    assert needed == set(project["compat"])
+    bounded = r"[~^=]?\d+(\.\d+)*( - \d+(\.\d+)*)?"
+    for name, bounds in project["compat"].items():
+        for bound in bounds.split(", "):
+            assert re.fullmatch(bounded, bound) and bound != "0", name
 
 
 FIRST_CALL = """
@@ -114,7 +150,7 @@ print(pybridge.seval("sum")(numpy.ones(3)))
 
 def copy_install(clone, folder):
     shutil.copytree(clone / "pybridge", folder / "pybridge")
-    shutil.copytree(clone / "julia", folder / "pybridge/julia")
+    shutil.copytree(clone / "julia", folder / "pybridge/julia", ignore=lambda *_: ["pysrc"])
     return folder
 
 

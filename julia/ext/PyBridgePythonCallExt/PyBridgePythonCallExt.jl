@@ -63,6 +63,10 @@ include("call_hook.jl")
 
 function __init__()
     PyBridge.offer_python(PythonCall.python_library_handle())
+    # Now, since PythonCall's own `pyimport("pybridge")` may come before any call of ours.
+    if PyBridge.has_gil()
+        PythonCall.pyimport("runpy").run_path(PyBridge.python_file("adopt"))["adopt"]()
+    end
     mark_calls()
     builtins = PythonCall.pybuiltins
     union!(SHARED, getfield(builtins, name) for name in names(builtins; all = true))

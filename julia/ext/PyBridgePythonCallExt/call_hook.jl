@@ -43,7 +43,6 @@ let marking = Expr(:block), checking = Expr(:block)
 end
 
 function mark_calls()
-    PyBridge.isprecompiling() && return nothing
     map!(entry -> getfield(PythonCall.C.POINTERS, first(entry)), ORIGINALS, SIGNATURES)
     return remove_hook()
 end

@@ -5,6 +5,7 @@
 const JULIA_SERVES = Symbol.(split(
     """
     evaluate_code evaluate_file describe nogil_for_python shared_device
+    evaluate_cell variable_setter get_variable
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
     """,
@@ -14,6 +15,7 @@ const JULIA_SERVES = Symbol.(split(
 const PYTHON_SERVES = Symbol.(split(
     """
     JuliaValue JuliaSymbol JuliaError Objective
+    project_to_load
     check weigh maybe_reclaim checks_automatically govern reclaim is_out_of_memory holders
     report LeakCheck leak_complaint
     new_engine engine_parts engine_vectors share_guard before_write twin_of front_of close_engine sync metrics
@@ -30,6 +32,7 @@ const PYTHON_SERVES = Symbol.(split(
 const HELPERS = Dict(
     Symbol(name) => file
     for (file, names) in (
+        "adopt" => "adopt lacking",
         "exceptions" =>
             "Refusal describe clear_frames caller KeyboardInterrupt passed_through_julia",
         "exchange" =>
@@ -114,7 +117,7 @@ function introduce_halves()
         CPython.field_address(PYTHON, :unmarked),
     )
     HALF.resolve = new_reference(contract.resolve)
-    return nothing
+    return use_pythons_project()
 end
 
 function import_if_there(name::String)
@@ -122,7 +125,9 @@ function import_if_there(name::String)
         return pyimport(name)
     catch err
         err isa PythonError && err.type == "ModuleNotFoundError" || rethrow()
-        return err.exception.name == name ? nothing : rethrow()
+        err.exception.name == name && return nothing
+        check_requirements()
+        rethrow()
     end
 end
 
@@ -131,11 +136,10 @@ function import_contract()
     if package === nothing || !hasproperty(package, :seval)
         is_clone = isfile(joinpath(dirname(folder), "pyproject.toml"))
         source = is_clone ? dirname(folder) : "/path/to/a/pybridge/clone"
-        executable = pyimport("sys").executable
-        command = Base.shell_escape(executable, "-m", "pip", "install", source)
         throw(SetupError(
-            "this needs the Python half of pybridge. Install it with `$command`. Its " *
-                "distribution is pybridge-jl; the package called pybridge on PyPI is unrelated.",
+            "this needs the Python half of pybridge. Install it with " *
+                "`$(pip_install(source))`. Its distribution is pybridge-jl; the package " *
+                "called pybridge on PyPI is unrelated, and must be uninstalled.",
         ))
     end
     ours, theirs = string(pkgversion(@__MODULE__)), package.__version__

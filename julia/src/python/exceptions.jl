@@ -16,6 +16,10 @@ end
 
 function Base.showerror(io::IO, err::PythonError)
     print(io, "PythonError: ", err.type, ": ", err.message)
+    if err.message == "No module named 'torch'"
+        cure = PYTHON.offered ? "Install it there, or choose another Python." : GET_TORCH
+        print(io, "\nThe Python in use is ", PYTHON.executable, ". ", cure)
+    end
     isempty(err.traceback) || print(io, "\n\n", err.traceback)
     return nothing
 end

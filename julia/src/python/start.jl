@@ -5,9 +5,13 @@ Base.@kwdef mutable struct Interpreter
     running::Bool = false
     finished::Bool = false
     unmarked::Bool = false # whether a thread may be in Python with no `Runtime.@outside`
+    executable::String = ""
 end
 
 const PYTHON = Interpreter()
+
+const GET_TORCH = "Set PYBRIDGE_PYTHON to the executable of a Python that has torch, or " *
+    "load PythonCall before PyBridge's first call: by default it installs one."
 
 "Use the running interpreter in `library` instead of starting one."
 function offer_python(library::Ptr{Cvoid})
@@ -22,8 +26,6 @@ function offer_python(library::Ptr{Cvoid})
     return nothing
 end
 
-isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
-
 "Attach to a Python that another package runs, if this thread may, but start none."
 function join_offered_python()
     PYTHON.running ||
@@ -35,10 +37,10 @@ function join_offered_python()
 end
 
 function attach()
-    if isprecompiling()
+    if isprecompiling() && Base.JLOptions().incremental == 0
         throw(SetupError(
-            "Python cannot be used during precompilation, because a handle or an Object " *
-                "would not survive it. Move this call into `__init__` or a function.",
+            "Python cannot be used while a system image is built, because the image would " *
+                "keep its addresses. Move this call into `__init__` or a function.",
         ))
     end
     started = !PYTHON.offered
@@ -48,8 +50,11 @@ function attach()
     python_is_first = guarded() do
         faults = Runtime.fault_address(0), Runtime.fault_address(1)
         has_handlers = Base.JLOptions().handle_signals == 1
+        PYTHON.executable = consume(as_result, call(:adopt))
         consume(as_result, call(:share_process, faults, has_handlers))
     end
+    # Python stays up to the end, since the cache may copy memory that it owns.
+    isprecompiling() && return atexit(guard_cache)
     python_is_first && print_through_python()
     Runtime.after_collections(hear_signals)
     atexit(status -> part_from_python(status, started, python_is_first))
@@ -87,12 +92,34 @@ function start_python()
     return nothing
 end
 
+pip_install(what...) = Base.shell_escape(PYTHON.executable, "-m", "pip", "install", what...)
+
+function check_requirements()
+    lacking = consume(as_result, call(:lacking))
+    isempty(lacking) && return nothing
+    throw(SetupError(
+        "this needs the Python half of pybridge, and that needs $(join(lacking, ", ")). " *
+            "Run `$(pip_install(lacking...))`.",
+    ))
+end
+
+"Let `using` find what `pybridge add` has installed, even if that happens later."
+function use_pythons_project()
+    project = consume(as_result, call(:project_to_load))
+    project === nothing && return nothing
+    # After an active project, such as juliacall's, whose packages are loaded already.
+    insert!(LOAD_PATH, something(findfirst(==("@"), LOAD_PATH), 0) + 1, project)
+    is_free = Base.ACTIVE_PROJECT[] === nothing
+    is_free && isfile(project, "Project.toml") && Base.set_active_project(project)
+    return nothing
+end
+
 "The path of one of this package's Python files."
 python_file(name::String) = joinpath(pkgdir(@__MODULE__), "python", name * ".py")
 
 "The executable of the Python to start, and its opened library."
 function find_python()
-    cure = "Set PYBRIDGE_PYTHON to the executable of a Python that has torch."
+    cure = GET_TORCH
     chosen = get(ENV, "PYBRIDGE_PYTHON", "")
     command = isempty(chosen) ? (Sys.iswindows() ? "python" : "python3") : chosen
     # `Sys.which` may resolve links, which would leave a virtual environment.
