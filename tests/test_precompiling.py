@@ -24,8 +24,7 @@ def test_init_may_use_the_bridge_and_a_cache_may_keep_no_lease(host, tmp_path):
         function __init__()
             numpy[] = PyBridge.pyimport("numpy")
             weights[] = borrow(numpy[].ones(3))
-            PyBridge.govern!()
-            {'PythonCall.pyimport("math").sqrt(4)' * (host == "pythoncall")}
+            {'PyBridge.govern!(); pyimport("math").sqrt(4)' * (host == "pythoncall")}
             @scope PyBridge.pyimport("builtins").list(PyBridge.pyimport("builtins").map(abs, (1,)))
             PyBridge.reclaim()
         end
@@ -42,7 +41,7 @@ def test_init_may_use_the_bridge_and_a_cache_may_keep_no_lease(host, tmp_path):
         const FINE = 1
         const TAKEN = Backbones.numpy[]
         nested = (a = Dict(1 => view(Backbones.weights[], 1:2)),)
-        const RELEASED = borrow(TAKEN.ones(2))
+        const RELEASED = borrow(TAKEN.ones(10^7))
         release!(RELEASED)
         @eval spliced() = $TAKEN
         module Inner

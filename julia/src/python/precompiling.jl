@@ -3,7 +3,24 @@
 
 isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
 
-"Fail the precompilation if its cache would keep a lease. Julia writes the cache after its exit hooks."
+"Call `f()` once the package's code has run, and before its cache is written."
+function before_caching(f)
+    @static if !isdefined(Core.Compiler, :track_newly_inferred)
+        atexit(f)
+    else
+        # Julia 1.10 runs its exit hooks too late, but it waits for tasks. The flag is set
+        # while the package's code runs.
+        @async begin
+            while Core.Compiler.track_newly_inferred.x
+                sleep(0.02)
+            end
+            Base.invokelatest(f)
+        end
+    end
+    return nothing
+end
+
+"Fail the precompilation if its cache would keep a lease."
 function guard_cache()
     roots = filter!(!is_loaded_from_cache, collect(Module, values(Base.loaded_modules)))
     holders = mapreduce(lease_holders, vcat, roots; init = String[])

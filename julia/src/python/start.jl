@@ -54,7 +54,7 @@ function attach()
         consume(as_result, call(:share_process, faults, has_handlers))
     end
     # Python stays up to the end, since the cache may copy memory that it owns.
-    isprecompiling() && return atexit(guard_cache)
+    isprecompiling() && return before_caching(guard_cache)
     python_is_first && print_through_python()
     Runtime.after_collections(hear_signals)
     atexit(status -> part_from_python(status, started, python_is_first))
