@@ -7,7 +7,9 @@ import subprocess
 import sys
 import sysconfig
 import time
+import tomllib
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,8 +83,7 @@ class Environment:
         return [line.strip() for line in self.pybridge("status").stdout.splitlines()[1:]]
 
     def files(self):
-        paths = [*self.project.iterdir(), revisions.manifest_of(self.project)]
-        return {path: path.read_bytes() for path in paths}
+        return {path: path.read_bytes() for path in self.project.iterdir()}
 
 
 @pytest.fixture
@@ -121,10 +122,13 @@ def test_a_name_a_url_and_a_folder_load_in_the_session_that_missed_them(environm
     assert "Absent" in error and "as it was" in error and "Stacktrace" not in error
     assert environment.files() == before
 
+    usage = (tmp_path / "depot/logs/manifest_usage.toml").read_text()
+    assert str(environment.project / "Manifest.toml") in usage  # or Pkg.gc would take Alpha
+
     environment.pybridge("remove", "Near", "Remote.jl")
     assert environment.listed() == ["Alpha 1.0.0"]
     assert b"PyBridge" not in b"".join(environment.files().values())
-    assert len(list(environment.project.parent.glob("revision-*"))) == 1
+    assert not list(environment.project.parent.glob("revision-*"))
 
 
 @pytest.mark.parametrize("host", [slow("direct"), slow("juliacall")])
@@ -181,7 +185,7 @@ def test_a_broken_interrupted_or_killed_add_changes_nothing(environment, tmp_pat
 
     environment.pybridge("add", "Gamma")
     assert environment.listed() == ["Alpha 1.0.0", "Beta 0.1.0", "Gamma 2.0.0"]
-    assert len(list(environment.project.parent.glob("revision-*"))) == 1
+    assert not list(environment.project.parent.glob("revision-*"))
 
 
 @pytest.fixture
@@ -215,16 +219,45 @@ def test_other_refusals(prefix):
 
 
 @pytest.mark.no_julia
-def test_a_revision_keeps_the_preferences_and_what_pkg_wrote_in_place(prefix):
+@pytest.mark.parametrize("renames", range(5))
+def test_the_two_files_agree_wherever_a_change_stops(prefix, monkeypatch, renames):
     folder = project.project_folder()
     folder.mkdir(parents=True)
-    texts = {"Project.toml": "[deps]\n", "Manifest.toml": "a = 1", "LocalPreferences.toml": "b = 2"}
-    for name, text in texts.items():
-        (folder / name).write_text(text)
-    for _ in range(2):
+    names = ("Project.toml", "Manifest.toml", "LocalPreferences.toml")
+    for name in names:
+        (folder / name).write_text("n = 0\n")
+    replace, left = Path.replace, iter(range(renames))
+
+    def stopping(*paths):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return replace(*paths)
+
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(Path, "replace", stopping)
         with revisions.revised(folder) as draft:
-            assert {file.name: file.read_text() for file in draft.iterdir()} == texts
-    assert revisions.manifest_of(folder).parent == draft
+            for name in names[:2]:
+                (draft / name).write_text("n = 1\n")
+    expected = min(renames, 1)
+    for file in (folder / "Project.toml", revisions.manifest_of(folder)):
+        assert tomllib.loads(file.read_text())["n"] == expected
+    with revisions.revised(folder):
+        pass
+    texts = [(folder / name).read_text() for name in names]
+    assert texts == [f"n = {expected}\n", f"n = {expected}\n", "n = 0\n"]
+
+
+@pytest.mark.slow
+def test_a_repositorys_subfolder_and_pkg_itself_add_to_the_project(environment, tmp_path):
+    write_package(tmp_path / "many/lib/Part", "Part")
+    commit(tmp_path / "many", "v1")
+    run(["git", "clone", "--bare", tmp_path / "many", tmp_path / "the bare.git"])
+    environment.pybridge("add", tmp_path / "the bare.git", "--subdir", "lib/Part")
+    environment.run("import pybridge; pybridge.seval('import Pkg, Part; Pkg.add(\"Beta\"); 0')")
+    assert [line.split()[:2] for line in environment.listed()] == [
+        ["Beta", "0.1.0"],
+        ["Part", "1.0.0"],
+    ]
 
 
 @pytest.mark.no_julia

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pybridge._errors import SetupError
-from pybridge._hosts.locate import package_folder
+from pybridge._hosts.locate import Julia, package_folder
 from pybridge._hosts.project import project_folder
 from pybridge._hosts.start import chosen_julia
 from pybridge._setup.revisions import manifest_of, revised
@@ -52,7 +52,7 @@ def _parse(text: str, subdir: str) -> _Request:
     if text and any(folder.joinpath(subdir).glob("*Project.toml")):
         return _Request("develop", path=str(folder / subdir))
     if source and any(os.path.exists(repository / mark) for mark in (".git", "HEAD")):
-        return _Request("add", url=str(repository), rev=rev, subdir=subdir)
+        return _Request("add", url=repository.as_uri(), rev=rev, subdir=subdir)
     raise SetupError(
         f"{text!r} is not a package. Give Name, Name@1.2.3, a git URL, or the path of a folder "
         "that has a Project.toml, such as ./Name."
@@ -70,19 +70,23 @@ def remove(packages: Sequence[str]) -> None:
 
 
 def _change(requests: Sequence[_Request]) -> None:
-    julia = chosen_julia()
+    julia, script = chosen_julia(), Path(__file__).with_suffix(".jl")
+    fields = [field for request in requests for field in request]
+    with revised(project_folder()) as draft:
+        if not _run(julia, draft, "--", script, package_folder(), *fields):
+            raise SetupError("Julia's Pkg failed; its reason is above. The project is as it was.")
+    # Pkg's collector spares the packages of those projects only that Pkg has opened.
+    _run(julia, project_folder(), "-e", "import Pkg; Pkg.project()")
+    status()
+
+
+def _run(julia: Julia, project: Path, *arguments: str | Path) -> bool:
     # A package that starts Python as it builds or precompiles gets this one, and no new one.
     pythons = dict.fromkeys(("PYBRIDGE_PYTHON", "JULIA_PYTHONCALL_EXE", "PYTHON"), sys.executable)
     alone = {"JULIA_LOAD_PATH": f"@{os.pathsep}@stdlib", "JULIA_PKG_PRECOMPILE_AUTO": "0"}
-    with revised(project_folder()) as draft:
-        script = Path(__file__).with_suffix(".jl")
-        command = [julia.executable, "--startup-file=no", f"--project={draft}", "--", script]
-        arguments = [package_folder(), *(field for request in requests for field in request)]
-        environment = pythons | dict(os.environ) | alone
-        done = subprocess.run(list(map(str, command + arguments)), env=environment, check=False)
-        if done.returncode != 0:
-            raise SetupError("Julia's Pkg failed; its reason is above. The project is as it was.")
-    status()
+    command = [julia.executable, "--startup-file=no", f"--project={project}", *arguments]
+    environment = pythons | dict(os.environ) | alone
+    return subprocess.run(list(map(str, command)), env=environment, check=False).returncode == 0
 
 
 def status() -> None:

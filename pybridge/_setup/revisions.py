@@ -1,7 +1,7 @@
 """Changing a Julia project whole or not at all, though it is two files.
 
-Pkg works on a copy in a folder beside the project. The manifest then stays there, and one rename
-puts in a Project.toml whose `manifest` entry names it.
+Pkg works on a copy in a folder beside the project. One rename then puts in a Project.toml whose
+`manifest` entry names the copy's manifest. That entry goes again once the manifest is in place.
 """
 
 import contextlib
@@ -79,9 +79,13 @@ def _copy(project: Path) -> Path:
 
 
 def _adopt(project: Path, draft: Path) -> None:
-    pointer = f'manifest = "../{draft.name}/Manifest.toml"\n'.encode()
-    (draft / "Project.toml").write_bytes(pointer + _text_of(draft))
+    def put(name: str, text: bytes) -> None:
+        (draft / "next").write_bytes(text)
+        (draft / "next").replace(project / name)
+
     project.mkdir(exist_ok=True)
-    for preferences in draft.glob("LocalPreferences.toml"):  # a package's build may set some
-        preferences.replace(project / preferences.name)
-    (draft / "Project.toml").replace(project / "Project.toml")
+    put("Project.toml", f'manifest = "../{draft.name}/Manifest.toml"\n'.encode() + _text_of(draft))
+    # The preferences too, since a package's build may set some.
+    for name in ("Manifest.toml", "LocalPreferences.toml", "Project.toml"):
+        if (draft / name).exists():
+            put(name, (draft / name).read_bytes())
