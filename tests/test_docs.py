@@ -1,57 +1,137 @@
-"""Every Python and Julia example in the manual runs, each in a process of its own."""
+"""The manual's examples run, each in a process of its own, and what it points at exists."""
 
 import re
+import shlex
+import sys
 
 import pytest
-from children import ROOT, UNOPTIMISED, need_julia_package, need_saved_tensors, run_julia, run_warm
+from children import (
+    ROOT,
+    UNOPTIMISED,
+    need_julia_package,
+    need_saved_tensors,
+    run,
+    run_julia,
+    run_warm,
+)
+from manual import FENCED, PAGES, blocks, prose, registered_packages
 
 import pybridge
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs/reference.md"
 EXAMPLES = [
-    pytest.param(language, code, id=f"{page.stem}-{number}")
+    pytest.param(language, code, id=f"{page.stem}-{language}-{number}")
     for page in PAGES
-    for number, (language, code) in enumerate(
-        re.findall(r"```(python|julia)\n(.*?)```", page.read_text(), re.DOTALL), start=1
-    )
+    if not page.stem.startswith("tutorial")  # test_tutorials.py runs each of those as a whole
+    for language in ("python", "julia")
+    for number, code in enumerate(blocks(page, language), start=1)
 ]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def sources():
+    folders = ("pybridge", "julia", "examples", "benchmarks")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*")]
+    files = [file for file in files if file.suffix in (".py", ".jl", ".toml", ".md")]
+    return {file: file.read_text(encoding="utf-8") for file in (*files, ROOT / "Makefile")}
 
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(language, code, tmp_path):
     assert "assert " in code, "an example checks its own result"
+    packages = registered_packages(code)
+    for name in packages:
+        need_julia_package(name)
     if language == "python":
-        for name in re.findall(r"using (\w+)", code):
-            need_julia_package(name)
         if "graph_bytes" in code:
             need_saved_tensors()
-        run_warm(code)
-        return
-    packages = set(re.search(r"^using (.*)", code, re.MULTILINE)[1].split(", ")) - {
-        "PyBridge",
-        "Random",
-    }
-    for name in sorted(packages):
-        need_julia_package(name)
-    script = tmp_path / "example.jl"
-    script.write_text(code)
-    run_julia(UNOPTIMISED, script, host="pythoncall" if packages else "direct")
+        run_warm(f"import os\nos.chdir({str(tmp_path)!r})\n{code}")
+    else:
+        run_julia(
+            UNOPTIMISED, "-e", code, host="pythoncall" if packages else "direct", cwd=tmp_path
+        )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.no_julia
+@each_page
+def test_no_block_escapes_the_tests(page):
+    text = page.read_text(encoding="utf-8")
+    assert {kind for kind, _ in FENCED.findall(text)} <= {"python", "julia", "sh"}
+    assert "```" not in prose(page)
+
+
+def leads_somewhere(file, anchor):
+    if not anchor or not file.is_file():
+        return file.exists()
+    headings = re.findall(r"^#+ (.*)", prose(file), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w-]", "", text.lower().replace(" ", "-")) for text in headings}
+
+
+@pytest.mark.no_julia
+@each_page
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target).read_text(errors="replace")  # it may be an image
-        headings = {
-            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-"))
-            for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        }
-        assert not anchor or anchor in headings
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    assert not [
+        (target, anchor)
+        for target, anchor in links
+        if not leads_somewhere(page.parent / (target or page.name), anchor)
+    ]
 
 
-def test_the_api_page_lists_every_public_name():
-    listed = set(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text()))
+@pytest.mark.no_julia
+def test_the_source_points_only_at_pages_that_exist():
+    assert not [
+        (file.name, target, anchor)
+        for file, text in sources().items()
+        for target, anchor in re.findall(r"\b(docs/[\w-]+\.md)#?([\w-]*)", text)
+        if not leads_somewhere(ROOT / target, anchor)
+    ]
+
+
+@pytest.mark.no_julia
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", prose(PAGES[0]), re.MULTILINE)
+    assert sorted(ROOT / target for target in listed) == PAGES[1:]
+
+
+@pytest.mark.no_julia
+def test_the_commands_and_files_that_the_manual_names_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines]
+    commands += [span.split() for span in re.findall(r"`((?:make|pybridge|python) .*?)`", text)]
+    usage = run([sys.executable, "-m", "pybridge", "--help"]).stdout
+    offered = {
+        "pybridge": re.search(r"{(.*?)}", usage)[1].split(","),
+        "make": re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE),
+    }
+    assert not [words for words in commands if words[1] not in offered.get(words[0], words)]
+    paths = re.findall(r"\b((?:examples|tests|julia)/[\w/]+(?:\.\w+)?)", text)
+    paths += [f"benchmarks/{name}" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    assert not [path for path in paths if not any(ROOT.glob(f"{path}*"))]
+
+
+@pytest.mark.no_julia
+def test_the_reference_lists_every_environment_variable():
+    shipped = [
+        text for file, text in sources().items() if "test" not in file.relative_to(ROOT).parts
+    ]
+    read = set(re.findall(r'"(PYBRIDGE_[A-Z_]+)"', "".join(shipped)))
+    assert read == set(re.findall(r"^\| `(PYBRIDGE_\w+)`", prose(REFERENCE), re.MULTILINE))
+
+
+@pytest.mark.no_julia
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem != "architecture"], ids=lambda page: page.stem
+)
+def test_only_the_architecture_page_needs_the_codes_own_words(page):
+    words = "lease|loan|rung|stray|ledger|gate|lane|ladder|renewal|backlog|visit|twin"
+    assert not re.findall(rf"\b(?:{words})s?\b", prose(page), re.IGNORECASE)
+
+
+def test_the_reference_lists_every_public_name():
+    section = prose(REFERENCE).partition("## Public names")[2].partition("\n## ")[0]
     in_julia = pybridge.seval(
         "Any[String.(names(PyBridge))..., String.(PyBridge.QUALIFIED_API)...]"
     )
-    assert {*pybridge.__all__, *in_julia} - {"PyBridge"} <= listed
+    assert {*pybridge.__all__, *in_julia} - {"PyBridge"} <= set(re.findall(r"`([^`]+)`", section))
