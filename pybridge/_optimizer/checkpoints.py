@@ -10,6 +10,22 @@ FORMAT_VERSION = 1
 _STORABLE = (torch.Tensor, int, float, complex, str, type(None))
 
 
+def with_origin(saved: Any, original: Mapping[str, Any]) -> Any:
+    """A hook that is written for torch's optimisers may give back only torch's two entries."""
+    if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
+        return saved
+    lost = ({"format_version", "rule"} & original.keys()) - saved.keys()
+    return saved | {key: original[key] for key in lost} if lost else saved
+
+
+def other_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What a hook or a subclass keeps in the state under a name, as torch allows."""
+    ids = [index for group in saved["param_groups"] for index in group["params"]]
+    if any(isinstance(index, str) for index in ids):  # then a name is a parameter's
+        return {}
+    return {key: value for key, value in saved["state"].items() if isinstance(key, str)}
+
+
 def is_distributed(saved: Any) -> bool:
     """torch.distributed.checkpoint keeps only these two entries, and names the parameters."""
     try:
@@ -59,6 +75,8 @@ def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[An
     state = saved["state"]
     if not isinstance(state, Mapping):
         raise unfit(f"its state is a {type(state).__name__}, not a dict")
+    others = other_state(saved)
+    state = {key: value for key, value in state.items() if key not in others}
     if strays := state.keys() - set(ids):
         raise unfit(f"it has state for {strays.pop()!r}, which is in no parameter group")
     for index, entries in state.items():

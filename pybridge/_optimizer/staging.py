@@ -20,7 +20,7 @@ class Staging:
     def lists(self) -> tuple[list[Any], ...]:
         return self._parameters, self._states
 
-    def fetch(self, index: int) -> tuple[torch.Tensor, ...]:
+    def fetch(self, index: int, negated: bool) -> tuple[torch.Tensor, ...]:
         """The weights and the gradient, in a place and a type that the rule can compute with."""
         parameter, state = self._parameters[index], self._states[index]
         assert parameter.grad is not None
@@ -42,7 +42,8 @@ class Staging:
         dtype = torch.float32 if widen else dtype
         values = parameter.to(device, dtype)
         self._copy = None if values is parameter else values
-        return values, parameter.grad.to_dense().to(device, dtype)
+        gradient = parameter.grad.to_dense().to(device, dtype)
+        return values, gradient.neg() if negated else gradient
 
     def write_back(self, index: int) -> None:
         if self._copy is not None:

@@ -4,69 +4,17 @@ module PyBridgeOptimisersExt
 using Optimisers: Optimisers, AbstractRule, OptimiserChain
 using PyBridge: PyBridge, TorchArray
 
-const TORCH_NAMES = Dict(
-    :eta => "lr",
-    :beta => "betas",
-    :epsilon => "eps",
-    :lambda => "weight_decay",
-)
-
-option_name(::AbstractRule, field::Symbol) = get(TORCH_NAMES, field, String(field))
-
-function option_name(::Union{Optimisers.Momentum, Optimisers.Nesterov}, field::Symbol)
-    return field === :rho ? "momentum" : get(TORCH_NAMES, field, String(field))
-end
-
-"Each plain field of `rule`, as `(option, field, value)`."
-function settings(rule::AbstractRule)
-    return [
-        (option_name(rule, field), field, getfield(rule, field))
-        for field in fieldnames(typeof(rule))
-        if getfield(rule, field) isa Union{Real, Tuple{Vararg{Real}}}
-    ]
-end
-
-settings(chain::OptimiserChain) = mapreduce(settings, vcat, chain.opts; init = [])
-
 PyBridge.rule_name(rule::AbstractRule) = String(nameof(typeof(rule)))
 
 function PyBridge.rule_name(chain::OptimiserChain)
     return "OptimiserChain(" * join(map(PyBridge.rule_name, chain.opts), ", ") * ")"
 end
 
-# One that the members of a chain disagree on is no option: setting it would set them all.
-function PyBridge.own_options(rule::AbstractRule)
-    found = settings(rule)
-    agreed(name, value) = all(other -> other[1] != name || other[3] == value, found)
-    return Dict{String, Any}(
-        name => value
-        for (name, _, value) in found
-        if agreed(name, value)
-    )
-end
-
-PyBridge.takes_option(rule::AbstractRule, name::String) = haskey(
-    PyBridge.own_options(rule),
-    name,
-)
-
-function adjusted(rule::AbstractRule, options::Dict)
-    changes = Pair{Symbol, Any}[]
-    for (name, field, value) in settings(rule)
-        wanted = get(options, name, value)
-        wanted = value isa Tuple ? Tuple(wanted) : wanted
-        wanted == value || push!(changes, field => like(value, wanted))
-    end
-    return isempty(changes) ? rule : Optimisers.adjust(rule; changes...)
-end
-
-adjusted(chain::OptimiserChain, options::Dict) = OptimiserChain(map(
-    rule -> adjusted(rule, options),
-    chain.opts,
-)...)
-
 # Python has one kind of float. A value gets its Julia type back, unless that would round it.
 like(example::AbstractFloat, value::Real) = oftype(example, value) == value ?
+    oftype(example, value) :
+    value
+like(example::Base.BitInteger, value::Integer) = value % typeof(example) == value ?
     oftype(example, value) :
     value
 like(example::Tuple, value::Tuple) = map(like, example, value)
@@ -158,6 +106,8 @@ function applied!(rule, state, x, dx...)
     return x isa TorchArray ? in_old_arrays(state, new_state, (x, dx)) : new_state
 end
 
+include("options.jl")
+include("remarks.jl")
 include("handles.jl")
 include("torch_arrays.jl")
 

@@ -16,6 +16,7 @@ Optimisers.maywrite(h::PyBridge.StridedHandle) = h.writable
 """
 A rule that keeps its state in Float32 and computes in it, for weights of half that width. In
 bfloat16 0.999 is 1, and in Float16 a squared gradient is often 0; either way Adam divides by zero.
+A serialized optimiser's state holds this type's name and field.
 """
 struct InFloat32{R <: AbstractRule} <: AbstractRule
     rule::R

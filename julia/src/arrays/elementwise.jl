@@ -164,10 +164,24 @@ function Base.deepcopy_internal(a::TorchArray, copies::IdDict)
     return get!(() -> copy(a), copies, a)::typeof(a)
 end
 
-function Serialization.serialize(::AbstractSerializer, ::TorchArray)
-    throw(ExchangeError(
-        "cannot serialize a TorchArray, whose memory is torch's. Store `Array(a)`.",
-    ))
+# What is written is the type, the device, the order of the axes in memory and then an `Array`. Stored
+# files depend on that. An array that is met twice gives one `Array`, and so comes back as one.
+function Serialization.serialize(s::AbstractSerializer, a::TorchArray)
+    data = get!(() -> Array(a), s.table, (TorchArray, a))
+    Serialization.serialize_type(s, typeof(a))
+    order = is_packed(a.size, a.strides) ? collect(1:ndims(a)) : sortperm(Int[a.strides...])
+    return Serialization.serialize(s, (place_of(a).device, order, data))
+end
+
+function Serialization.deserialize(
+    s::AbstractSerializer,
+    ::Type{TorchArray{T, N}},
+) where {T, N}
+    device, order, data = Serialization.deserialize(s)
+    return get!(s.table, (TorchArray, data)) do
+        strides = packed_strides(size(data)[order])[invperm(order)]
+        upload!(new_array(T, size(data), strides, Place(device, 0, 0)), data)
+    end
 end
 
 function check_sizes(arrays::AbstractArray...)

@@ -9,7 +9,8 @@ copies it to the host. Given a handle or a Julia array, it shares that memory.
 It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products
 and `randn!`. Reading or writing one element throws, as does whatever is built on that.
 
-An array made from it, by `similar`, `copy` or a broadcast, belongs to no scope.
+An array made from it, by `similar`, `copy` or a broadcast, belongs to no scope. Nor does one from
+`deserialize`, which is on the device that it was saved from.
 """
 struct TorchArray{T, N} <: DenseArray{T, N}
     claim::Claim
@@ -173,6 +174,10 @@ function Base.similar(a::TorchArray, ::Type{T}, size::Dims{N}) where {T, N}
         strides = packed_strides(size[order])[invperm(order)]
     end
     place = prod(size) == length(a) ? place : Place(place.device, 0, 0)
+    return new_array(T, size, strides, place)
+end
+
+function new_array(::Type{T}, size::Dims{N}, strides::Dims{N}, place::Place) where {T, N}
     block = Block(;
         place,
         itemsize = sizeof(T),

@@ -6,9 +6,10 @@ function step_on_device!(@nospecialize(rule), groups::Vector, resident::Object)
     widened, position, stateful = takes_float32(rule), 0, IdDict{Type, Bool}()
     with_temporaries() do
         postponing() do backlog
-            for (update!, (_, count)) in zip(updates, groups), _ in 1:count
+            for (update!, (options, count)) in zip(updates, groups), _ in 1:count
                 position += 1
-                trace_one!(update!, backlog, resident, position - 1, widened, stateful)
+                index, negated = position - 1, is_negated(options)
+                trace_one!(update!, backlog, resident, index, widened, negated, stateful)
             end
         end
     end
@@ -24,6 +25,7 @@ as_results(list) = map_items(as_result, list)
     resident::Object,
     index::Int,
     widened::Bool,
+    negated::Bool,
     stateful::IdDict{Type, Bool},
 )
     items = ask(:outlines, resident, index; receive = as_results, landing = true)::Vector{
@@ -31,6 +33,7 @@ as_results(list) = map_items(as_result, list)
     }
     array(wide) = from_outline(ntuple(_ -> popfirst!(items), 4)..., wide)
     x, dx = array(widened), array(widened)
+    negated && (dx = similar(dx) .= .-dx)
     get!(() -> keeps_state(update!, x, dx), stateful, typeof(x)) ||
         return (update!(x, dx, nothing); nothing)
     received = RuleState()

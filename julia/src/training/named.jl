@@ -3,6 +3,7 @@
 """
 Values by parameter name, in torch's order. Its type holds no name, so a thousand cost no compilation.
 It is no plain `Dict`, in which Optimisers.jl's `adjust!` and `freeze!` overflow the stack.
+A serialized optimiser's state holds this type's name and fields.
 """
 struct Named{V} <: AbstractDict{String, V}
     names::Vector{String}

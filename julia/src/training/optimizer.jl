@@ -8,8 +8,9 @@ function update_rule(@nospecialize(given), names::Tuple)
     step = (groups, staging, is_whole) -> step_all!(rule, wrap, groups, staging, is_whole)
     on_device = (groups, resident) -> step_on_device!(rule, groups, resident)
     check = (groups, states) -> checkpoint_fault(rule, groups, states)
-    traits = rule_name(rule), own_options(rule), takes_float32(rule), acts_by_element(rule)
-    return traits, (step, on_device, check)
+    traits = rule_name(rule), takes_float32(rule), acts_by_element(rule)
+    options = own_options(rule), option_names(rule), option_remarks(rule)
+    return traits, options, (step, on_device, check)
 end
 
 "`states` has a `(state, is_complex, torch's shape)` for each parameter. Arrays come as their shapes."
@@ -53,27 +54,28 @@ function step_all!(
     step = Step(; staging, parameters, states)
     # All before the first write, so that a wrong option changes nothing.
     updates = [wrap(group_update(rule, options)) for (options, _) in groups]
-    for (update!, (_, count)) in zip(updates, groups)
-        with_temporaries(() -> step_group!(Ref(update!), step, count))
+    for (update!, (options, count)) in zip(updates, groups)
+        with_temporaries(() -> step_group!(Ref(update!), step, count, is_negated(options)))
     end
     step.garbage >= MIB && collect_copied!(step, is_whole ? "julia_full" : "julia_minor")
     return nothing
 end
 
 # The update is in a `Ref`, or it would be boxed again for each parameter.
-function step_group!(update::Ref, step::Step, count::Int)
+function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
     scope = current_scope()
     for _ in 1:count
         i = step.position += 1
         pair = guarded() do
             end_leases!(scope)
-            borrow_briefly(step.parameters, i, scope)
+            negated ? nothing : borrow_briefly(step.parameters, i, scope)
         end
         if pair === nothing
             x, dx = ask(
                 :fetch_staged,
                 step.staging,
-                i - 1;
+                i - 1,
+                negated;
                 receive = as_argument,
                 quiet = true,
             )

@@ -3,23 +3,29 @@
 
 const RuleState = Dict{String, Any}
 
-"Options that torch's users and schedulers expect to have an effect."
-const TORCH_OPTIONS = ("lr", "betas", "eps", "weight_decay", "momentum")
-
 "What a checkpoint calls `rule`."
 rule_name(@nospecialize(rule)) = "function"
 
 "The options that `rule` has values for."
 own_options(@nospecialize(rule)) = Dict{String, Any}()
 
-function takes_option(@nospecialize(rule), name::String)
-    declared = (
+"The options that `rule` takes. A name that ends in `...` takes all others."
+function option_names(@nospecialize(rule))
+    return String[
         String(keyword)
         for method in methods(rule)
         for keyword in Base.kwarg_decl(method)
-    )
-    return any(keyword -> keyword == name || endswith(keyword, "..."), declared)
+    ]
 end
+
+is_taken(name, names::Vector{String}) = name in names || any(endswith("..."), names)
+
+"""
+How options of `rule` differ from torch's of the same name, as `(name, occasion, remark)`. The
+occasion is "set", or "changed" if it shows only when the value changes between steps. It is
+"unused" for a field whose name is no option, and "complex", with no name, for such a parameter.
+"""
+option_remarks(@nospecialize(rule)) = NTuple{3, String}[]
 
 "Whether `rule` can take half-precision parameters as Float32."
 function takes_float32(@nospecialize(rule))
@@ -83,8 +89,8 @@ function check_in_place(@nospecialize(result), x, dx, state)
     ))
 end
 
-function check_option(@nospecialize(rule), name::String)
-    takes_option(rule, name) && return nothing
+function check_option(@nospecialize(rule), name::String, names::Vector{String})
+    is_taken(name, names) && return nothing
     own = sort!(collect(keys(own_options(rule))))
     cure = isempty(own) ? "declare it as a keyword" : "choose among $(join(own, ", "))"
     throw(ArgumentError("the rule has no option `$name`. Leave it out, or $cure."))
@@ -97,18 +103,23 @@ function check_rule(@nospecialize(rule), names::Tuple)
                 "with its parentheses, such as `Adam()`.",
         ))
     end
-    return foreach(name -> check_option(rule, name), names)
+    return foreach(name -> check_option(rule, name, option_names(rule)), names)
 end
 
-function group_update(@nospecialize(rule), group::Dict)
+"`group` is what `Options.for_rule` in `pybridge/_optimizer/options.py` gives."
+function group_update(@nospecialize(rule), group::Tuple)
+    given, required, _ = group
+    names = option_names(rule)
+    foreach(name -> check_option(rule, name, names), required)
     options = Dict{String, Any}()
-    for (name, value) in group
-        name in TORCH_OPTIONS && check_option(rule, name)
-        takes_option(rule, name) &&
-            (options[name] = value isa Handle ? Array(value) : value)
+    for (name, value) in given
+        is_taken(name, names) && (options[name] = value isa Handle ? Array(value) : value)
     end
     return configured(rule, options)
 end
+
+"Whether the rule gets the negated gradient."
+is_negated(group::Tuple) = last(group)::Bool
 
 "The entries that `update!` sets in a copy of the state `received`, and the keys that it removes."
 function state_changes(
@@ -122,8 +133,16 @@ function state_changes(
     removed = Any[key for key in keys(received) if !haskey(state, key)]
     filter!(entry -> last(entry) !== get(received, first(entry), missing), state)
     foreach(entry -> check_storable(entry...), state)
+    map!(plain_number, values(state))
     return state, removed
 end
+
+"A real number of a type that Python lacks, such as BFloat16, would be opaque in a checkpoint."
+plain_number(@nospecialize(value)) = value
+plain_number(value::Real) = value isa Union{Integer, Base.IEEEFloat} ?
+    value :
+    Float64(value)
+plain_number(values::Tuple) = map(plain_number, values)
 
 function check_storable(key::String, @nospecialize(value))
     storable = value isa AbstractArray ?
