@@ -55,8 +55,7 @@ class Program:
         """Whether it could. If not, nothing was written."""
         if not self._is_worth_fusing or self.device.type in _uncompiled:
             return False
-        least = COMPILE_FROM if self._compiled is None and self.device.type == "cpu" else 2
-        if operands[0].numel() < least or any(x.stride() != (1,) for x in operands):
+        if not _is_flat(operands, 2):
             return False
         storages = [x.untyped_storage()._cdata for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
@@ -75,6 +74,10 @@ class Program:
                 str(error).strip().partition("\n")[0],
             )
             return False
+
+
+def _is_flat(operands: list[torch.Tensor], least: int) -> bool:
+    return operands[0].numel() >= least and all(x.stride() == (1,) for x in operands)
 
 
 _program = functools.lru_cache(maxsize=1024)(Program)
@@ -159,9 +162,12 @@ def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
     program = _program(text, members[0][0].device)
     # A scalar on the host becomes an argument of a device's compiled kernel, with no copy.
     on = functools.cache(functools.partial(program.scalars, scalars))
+    # By this call alone, not by what is already compiled. The two ways round differently, and a
+    # run that is resumed in a new process must choose as the first one did.
+    fuses = program.device.type != "cpu" or any(_is_flat(x, COMPILE_FROM) for x in members)
 
     def run(operands: list[torch.Tensor]) -> None:
-        if not program.run_fused(operands, on(_HOST)):
+        if not (fuses and program.run_fused(operands, on(_HOST))):
             for piece in _pieces(operands):
                 program.eager(piece, on(program.device))
 
