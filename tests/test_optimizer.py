@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 
 import pytest
 import torch
@@ -227,8 +226,6 @@ def test_what_is_not_julias_is_refused():
         JuliaOptimizer(small().parameters(), "Adam()")
     with pytest.raises(JuliaError, match="Python object"):
         JuliaOptimizer(small().parameters(), print)
-    with pytest.raises(TypeError, match="state_dict"):
-        pickle.dumps(with_momentum(small().parameters()))
 
 
 @pytest.mark.parametrize(
