@@ -65,7 +65,8 @@ for (number, (weights, gradient, type, options)) in enumerate(CASES)
     train!(obj, state, weights, gradient)
     result = Array(obj.parameters), PyBridge.evaluate(obj, ones(Float32, 4, 4, 2, 1))
     @assert all(isfinite, first(result)) && first(result) != before
-    STAGE == "first" ? serialize("$file.end", result) :
-    @assert result == deserialize("$file.end") "case $number differs"
+    STAGE == "first" ?
+        serialize("$file.end", result) :
+        @assert result == deserialize("$file.end") "case $number differs"
     close(obj)
 end
