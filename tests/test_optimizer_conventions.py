@@ -326,6 +326,15 @@ class TestOptimisers:
         master = ours.state[parameters(ours)[0]].get("1")
         assert ("Float64" in code) == (master is not None and master.dtype == torch.float64)
 
+    @pytest.mark.parametrize("on_device", [False, True])
+    def test_mixed_precision_takes_a_scalar(self, on_device):
+        first, second = (torch.tensor(2.0, requires_grad=True) for _ in range(2))
+        rule = optimisers("O.MixedPrecision(O.Adam(0.1))")
+        ours = JuliaOptimizer([first], rule, on_device=on_device)
+        stepped(ours)
+        ours.load_state_dict(ours.state_dict())
+        torch.testing.assert_close(stepped(ours), stepped(torch.optim.Adam([second], 0.1), 6))
+
     def test_a_wrappers_own_field_comes_first(self, scaled):
         ours = JuliaOptimizer(weights(), optimisers("Scaled(O.Adam(0.2), 1.0)"), eps=0.5)
         torch.testing.assert_close(stepped(ours), stepped(torch.optim.Adam(weights(), 0.1)))

@@ -50,6 +50,10 @@ function restore(flat, path::String, example::NamedTuple{names}) where {names}
     ))
 end
 
+# MixedPrecision's copy of an array with no axes would be a number, which no rule takes.
+for_rule(rule, x) = x
+for_rule(::Optimisers.MixedPrecision, x::AbstractArray{<:Any, 0}) = reshape(x, 1)
+
 "A rule's state for a tiny array like `x`, which shows its form."
 example_state(rule, x) = Optimisers.init(rule, zeros(eltype(x), map(_ -> 1, size(x))))
 
@@ -66,7 +70,10 @@ function PyBridge.state_fault(
     store!(
         expected,
         "",
-        Optimisers.init(rule, zeros(T, ordinary ? map(_ -> 1, size) : size)),
+        Optimisers.init(
+            rule,
+            for_rule(rule, zeros(T, ordinary ? map(_ -> 1, size) : size)),
+        ),
     )
     for (key, example) in expected
         haskey(sizes, key) || return "the state has no entry \"$key\""
@@ -92,6 +99,7 @@ PyBridge.keeps_state(update::RuleUpdate, x, dx) = !(update.rule isa Optimisers.D
 
 function (update::RuleUpdate)(x, dx, flat)
     (; rule) = update
+    x, dx = for_rule(rule, x), for_rule(rule, dx)
     is_new = flat === nothing || isempty(flat)
     state = is_new ? Optimisers.init(rule, x) : restore(flat, "", example_state(rule, x))
     state = applied!(rule, state, x, dx)
