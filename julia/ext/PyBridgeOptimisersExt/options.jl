@@ -13,29 +13,26 @@ function option_name(::Union{Optimisers.Momentum, Optimisers.Nesterov}, field::S
     return field === :rho ? "momentum" : get(TORCH_NAMES, field, String(field))
 end
 
-function fields_of(rule::AbstractRule, T::Type)
-    return Pair{Symbol, Any}[
-        field => getfield(rule, field)
-        for field in fieldnames(typeof(rule))
-        if getfield(rule, field) isa T
-    ]
+# These run at every step, and dispatch is much faster than `isa` with such types.
+is_plain(_) = false
+is_plain(::Union{Real, Tuple{Real, Vararg{Real}}}) = true
+holds_rules(_) = false
+holds_rules(::Union{AbstractRule, Vector{<:AbstractRule}}) = true
+holds_rules(::Tuple{AbstractRule, Vararg{AbstractRule}}) = true
+
+function fields_of(wanted::F, rule::R) where {F, R}
+    fields = ntuple(i -> fieldname(R, i) => getfield(rule, i), Val(fieldcount(R)))
+    return filter(field -> wanted(last(field)), fields)
 end
 
-plain_fields(rule) = fields_of(rule, Union{Real, Tuple{Vararg{Real}}})
-plain_fields(::OptimiserChain) = Pair{
-    Symbol,
-    Any,
-}[] # or an empty one would have the field `()`
-
-const Rules = Union{Tuple{AbstractRule, Vararg{AbstractRule}}, Vector{<:AbstractRule}}
-
-inner_fields(rule) = fields_of(rule, Union{AbstractRule, Rules})
+plain_fields(rule) = fields_of(is_plain, rule)
+inner_fields(rule) = fields_of(holds_rules, rule)
 inner_depth(rule, depth::Int) = rule isa OptimiserChain ? depth : depth + 1
 
 "`rule` and each rule inside it, in order, with the number of wrappers around it. A chain is none."
 function members(rule::AbstractRule, depth::Int = 0, found = Pair{AbstractRule, Int}[])
     push!(found, rule => depth)
-    for (_, held) in inner_fields(rule), inner in (held isa Rules ? held : (held,))
+    for (_, held) in inner_fields(rule), inner in (held isa AbstractRule ? (held,) : held)
         members(inner, inner_depth(rule, depth), found)
     end
     return found
@@ -81,7 +78,7 @@ function adjusted(rule::AbstractRule, options::Dict, known = settings(rule), dep
     outer = isempty(changes) ? rule : Optimisers.adjust(rule; changes...)
     adjust(inner) = adjusted(inner, options, known, inner_depth(rule, depth))
     for (field, held) in inner_fields(outer)
-        new = held isa Rules ? map(adjust, held) : adjust(held)
+        new = held isa AbstractRule ? adjust(held) : map(adjust, held)
         new == held || (outer = rewrapped(outer, field, new))
     end
     return outer
