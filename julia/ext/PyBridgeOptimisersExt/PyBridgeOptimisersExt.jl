@@ -4,69 +4,17 @@ module PyBridgeOptimisersExt
 using Optimisers: Optimisers, AbstractRule, OptimiserChain
 using PyBridge: PyBridge, TorchArray
 
-const TORCH_NAMES = Dict(
-    :eta => "lr",
-    :beta => "betas",
-    :epsilon => "eps",
-    :lambda => "weight_decay",
-)
-
-option_name(::AbstractRule, field::Symbol) = get(TORCH_NAMES, field, String(field))
-
-function option_name(::Union{Optimisers.Momentum, Optimisers.Nesterov}, field::Symbol)
-    return field === :rho ? "momentum" : get(TORCH_NAMES, field, String(field))
-end
-
-"Each plain field of `rule`, as `(option, field, value)`."
-function settings(rule::AbstractRule)
-    return [
-        (option_name(rule, field), field, getfield(rule, field))
-        for field in fieldnames(typeof(rule))
-        if getfield(rule, field) isa Union{Real, Tuple{Vararg{Real}}}
-    ]
-end
-
-settings(chain::OptimiserChain) = mapreduce(settings, vcat, chain.opts; init = [])
-
 PyBridge.rule_name(rule::AbstractRule) = String(nameof(typeof(rule)))
 
 function PyBridge.rule_name(chain::OptimiserChain)
     return "OptimiserChain(" * join(map(PyBridge.rule_name, chain.opts), ", ") * ")"
 end
 
-# One that the members of a chain disagree on is no option: setting it would set them all.
-function PyBridge.own_options(rule::AbstractRule)
-    found = settings(rule)
-    agreed(name, value) = all(other -> other[1] != name || other[3] == value, found)
-    return Dict{String, Any}(
-        name => value
-        for (name, _, value) in found
-        if agreed(name, value)
-    )
-end
-
-PyBridge.takes_option(rule::AbstractRule, name::String) = haskey(
-    PyBridge.own_options(rule),
-    name,
-)
-
-function adjusted(rule::AbstractRule, options::Dict)
-    changes = Pair{Symbol, Any}[]
-    for (name, field, value) in settings(rule)
-        wanted = get(options, name, value)
-        wanted = value isa Tuple ? Tuple(wanted) : wanted
-        wanted == value || push!(changes, field => like(value, wanted))
-    end
-    return isempty(changes) ? rule : Optimisers.adjust(rule; changes...)
-end
-
-adjusted(chain::OptimiserChain, options::Dict) = OptimiserChain(map(
-    rule -> adjusted(rule, options),
-    chain.opts,
-)...)
-
 # Python has one kind of float. A value gets its Julia type back, unless that would round it.
 like(example::AbstractFloat, value::Real) = oftype(example, value) == value ?
+    oftype(example, value) :
+    value
+like(example::Base.BitInteger, value::Integer) = value % typeof(example) == value ?
     oftype(example, value) :
     value
 like(example::Tuple, value::Tuple) = map(like, example, value)
@@ -102,6 +50,10 @@ function restore(flat, path::String, example::NamedTuple{names}) where {names}
     ))
 end
 
+# MixedPrecision's copy of an array with no axes would be a number, which no rule takes.
+for_rule(rule, x) = x
+for_rule(::Optimisers.MixedPrecision, x::AbstractArray{<:Any, 0}) = reshape(x, 1)
+
 "A rule's state for a tiny array like `x`, which shows its form."
 example_state(rule, x) = Optimisers.init(rule, zeros(eltype(x), map(_ -> 1, size(x))))
 
@@ -118,7 +70,10 @@ function PyBridge.state_fault(
     store!(
         expected,
         "",
-        Optimisers.init(rule, zeros(T, ordinary ? map(_ -> 1, size) : size)),
+        Optimisers.init(
+            rule,
+            for_rule(rule, zeros(T, ordinary ? map(_ -> 1, size) : size)),
+        ),
     )
     for (key, example) in expected
         haskey(sizes, key) || return "the state has no entry \"$key\""
@@ -144,6 +99,7 @@ PyBridge.keeps_state(update::RuleUpdate, x, dx) = !(update.rule isa Optimisers.D
 
 function (update::RuleUpdate)(x, dx, flat)
     (; rule) = update
+    x, dx = for_rule(rule, x), for_rule(rule, dx)
     is_new = flat === nothing || isempty(flat)
     state = is_new ? Optimisers.init(rule, x) : restore(flat, "", example_state(rule, x))
     state = applied!(rule, state, x, dx)
@@ -158,6 +114,8 @@ function applied!(rule, state, x, dx...)
     return x isa TorchArray ? in_old_arrays(state, new_state, (x, dx)) : new_state
 end
 
+include("options.jl")
+include("remarks.jl")
 include("handles.jl")
 include("torch_arrays.jl")
 
