@@ -77,12 +77,12 @@ class JuliaValue:
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         with _as_refusal():
-            twin, memo[JuliaValue] = seval("PyBridge.copy_for_python")(self, memo.get(JuliaValue))
+            twin, memo[JuliaValue] = _gate.request("copy_for_python", self, memo.get(JuliaValue))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         with _as_refusal():
-            text = seval("PyBridge.serialize_for_python")(self)
+            text = _gate.request("serialize_for_python", self)
         return _pickles.julia_value, (text.encode(errors="surrogateescape"),)
 
 

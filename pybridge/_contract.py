@@ -6,6 +6,7 @@ from typing import Any
 JULIA_SERVES = """
     evaluate_code evaluate_file describe nogil_for_python shared_device
     evaluate_cell variable_setter get_variable
+    copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
 """
@@ -22,7 +23,7 @@ PYTHON_SERVES = {
     "_recovery": "is_out_of_memory holders",
     "_autograd.tape": """Runner module_weights=Runner.weights module_buffers=Runner.buffers
         is_training=Runner.is_training load_weights=Runner.load run_forward=Runner.run
-        run_backward=Tape.backward""",
+        weight_names=Runner.weight_names run_backward=Tape.backward""",
     "_objective": "Objective twin_of=Objective._for_julia front_of=Objective._around",
     "_objective.batches": "Batch",
     "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate

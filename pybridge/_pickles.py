@@ -14,9 +14,7 @@ from pybridge._hosts.locate import package_folder
 def julia_value(data: bytes) -> Any:
     """What Julia's ``serialize`` wrote."""
     try:
-        return _gate.request("evaluate_code", "PyBridge.deserialize_for_python")(
-            data.decode(errors="surrogateescape")
-        )
+        return _gate.request("deserialize_for_python", data.decode(errors="surrogateescape"))
     except JuliaError as error:
         raise pickle.UnpicklingError(
             "a pickled Julia value could not be loaded. First load the packages, and define the "

@@ -9,7 +9,7 @@ from children import ROOT
 import pybridge
 from pybridge import _contract, seval
 
-PYTHON_LAYERS = """_errors _contract _hosts _gate _import_guard _calls _cells _memory _governor
+PYTHON_LAYERS = """_errors _contract _hosts _gate _import_guard _pickles _calls _cells _memory _governor
     _ownership _report _recovery _kernels _autograd _objective _optimizer _release _isolated _setup
     _cli __main__"""
 

@@ -23,6 +23,7 @@ def test_a_julia_value_is_duplicated(duplicate):
     twin = duplicate(box)
     assert seval("(a, b) -> a[] == b[] && a[][1] !== b[][1]")(box, twin)
     assert duplicate(seval("let k = 3; x -> k * x end"))(2) == 6
+    assert duplicate(seval("(x; k = 1) -> k * x"))(2, k=4) == 8
 
 
 def test_a_deep_copy_keeps_what_is_shared_and_shares_functions():

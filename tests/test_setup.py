@@ -59,7 +59,7 @@ def test_conda_installs_once(bare):
     assert "installing Julia from conda-forge" in pybridge_command("setup", env=bare).stdout
     assert "installing" not in pybridge_command("setup", env=bare).stdout
     (line,) = log.read_text().splitlines()
-    assert line.endswith("--override-channels --channel conda-forge julia>=1.10")
+    assert line.endswith("--override-channels --channel conda-forge julia>=1.10.4,<1.13")
 
 
 def test_when_nothing_can_install_julia_it_says_what_to_do(bare):

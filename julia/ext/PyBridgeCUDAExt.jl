@@ -1,4 +1,4 @@
-"Shares device memory between torch and CUDA.jl. This has not run: see the manual's limitations."
+"Shares device memory between torch and CUDA.jl. This has not run: see docs/devices.md."
 module PyBridgeCUDAExt
 
 using CUDA: CUDA, CuArray, CuPtr

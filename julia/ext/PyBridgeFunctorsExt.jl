@@ -11,6 +11,9 @@ Functors.@leaf PyBridge.Replay
 Functors.@leaf PyBridge.TorchFunction
 Functors.@leaf PyBridge.PythonError
 
+# An Objective's named parts are walked as a `Dict`.
+Functors.functor(::Type{<:PyBridge.Named}, named) = (named.values, identity)
+
 function Functors.functor(::Type{PyBridge.Fields}, x)
     children = x isa PyBridge.Fields ? getfield(x, :values) : x
     return children, values -> PyBridge.Fields(getfield(x, :names), values)

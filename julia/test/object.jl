@@ -84,6 +84,21 @@
         GC.enable(true)
     end
 
+    @testset "a DataLoader's batches accumulate" begin
+        x, y = randn(Float32, 2, 8), randn(Float32, 1, 8)
+        obj = Objective(fixtures.linear_model(), fixtures.squared_error)
+        loss, gradient = obj(x, y), copy(obj.gradient)
+        @scope begin
+            data = torch.utils.data
+            loader = data.DataLoader(data.TensorDataset(x, y); batch_size = 2)
+            for batches in (loader, (batch for batch in loader))
+                @test PyBridge.accumulate!(obj, batches) ≈ loss rtol = 1.0e-5
+                @test obj.gradient ≈ gradient
+            end
+        end
+        close(obj)
+    end
+
     @testset "a borrow with a type is inferred, or refused" begin
         @scope begin
             t = torch.ones(2, 3)

@@ -190,7 +190,7 @@ const Z = randn(ComplexF32, 4, 3)
         @test copyto!(zeros(12), copyto!(a, Float64.(vec(A)))) == vec(A)
         @test Array(TorchArray(torch.tensor(2.0; device = DEVICE)) .+ 1) == fill(3)
         @test repr(a) == repr(A) && occursin("on $DEVICE", repr("text/plain", a))
-        @test_throws "Store `Array(a)`" serialize(IOBuffer(), a)
+        @test Array(deserialize(IOBuffer(sprint(serialize, a)))) == A
     end
 
     @testset "noise follows Julia's seed" begin

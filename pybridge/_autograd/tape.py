@@ -67,7 +67,10 @@ class Runner:
         self._module = f if isinstance(f, nn.Module) else nn.Module()
         if any(map(nn.parameter.is_lazy, self._module.parameters())):
             raise ValueError("a lazy module has no shapes yet. Run one batch through it first.")
-        self.names = tuple(dict(f.named_parameters())) if isinstance(f, nn.Module) else None
+
+    def weight_names(self) -> tuple[str, ...] | None:
+        """None for a function."""
+        return tuple(dict(self._module.named_parameters())) if self._f is self._module else None
 
     def _weights(self) -> Named:
         return {name: p for name, p in self._module.named_parameters() if p.requires_grad}

@@ -12,6 +12,9 @@ from pybridge._errors import SetupError
 from pybridge._hosts import juliacall_host
 from pybridge._hosts.locate import MINIMUM, Julia, find_julia, home, inspect_julia, record_file
 
+# The range in Project.toml, outside which `pybridge add` would be refused by Pkg.
+_FOR_JULIAPKG, _FOR_CONDA = "1.10.4 - 1.12", ">=1.10.4,<1.13"
+
 _BY_HAND = (
     f"Install Julia {MINIMUM} or later yourself (https://julialang.org/install), put it on PATH "
     "or in PYBRIDGE_JULIA, and run `pybridge setup` again."
@@ -75,7 +78,7 @@ def _install_with_conda(conda: str) -> Julia:
     _say(f"installing Julia from conda-forge into {prefix}; this takes a few minutes")
     shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted attempt left
     channel = ["--override-channels", "--channel", "conda-forge"]
-    command = [conda, "create", "--yes", "--prefix", str(prefix), *channel, f"julia>={MINIMUM}"]
+    command = [conda, "create", "--yes", "--prefix", str(prefix), *channel, f"julia{_FOR_CONDA}"]
     if subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode != 0:
         raise SetupError(f"{Path(conda).name} could not install Julia.")
     return inspect_julia(prefix / "bin/julia", "")
@@ -88,7 +91,7 @@ def _install_with_juliapkg() -> Julia:
     prefix = home() / "juliapkg"
     _say(f"downloading Julia with juliapkg into {prefix}")
     try:
-        executable, _ = find_or_download(Compat.parse(MINIMUM), str(prefix), install=True)
+        executable, _ = find_or_download(Compat.parse(_FOR_JULIAPKG), str(prefix), install=True)
     except Exception as error:  # juliapkg raises nothing narrower
         raise SetupError(f"juliapkg could not download Julia: {error}\n{_BY_HAND}") from None
     return inspect_julia(executable, _BY_HAND)

@@ -55,9 +55,7 @@ function Optimisers._setup(rule, x::Borrowed{T}; cache) where {T <: AbstractFloa
     return invoke(Optimisers._setup, Tuple{Any, Any}, chosen, x; cache)
 end
 
-# An Objective's named parts are walked as a `Dict`, and their state is named as they are.
-
-Optimisers.functor(::Type{<:PyBridge.Named}, named) = (named.values, identity)
+# The state of an Objective's named parts is named as they are.
 
 function Optimisers.setup(rule::AbstractRule, parts::PyBridge.Named)
     return PyBridge.Named(

@@ -25,7 +25,7 @@ end
 
 function TorchFunction(f; retain_graph::Bool = false)
     runner = keep(ask(:Runner, f))
-    names = runner.names
+    names = ask(:weight_names, runner)
     return TorchFunction(
         runner,
         names === nothing ? nothing : Set{Symbol}(Symbol(name) for name in names),

@@ -6,6 +6,7 @@ const JULIA_SERVES = Symbol.(split(
     """
     evaluate_code evaluate_file describe nogil_for_python shared_device
     evaluate_cell variable_setter get_variable
+    copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
     """,
@@ -24,7 +25,7 @@ const PYTHON_SERVES = Symbol.(split(
     staged_lists fetch_staged write_staged store_state outlines store_resident
     outline new_block tensor_of on_host copy_into draw_into reduce_into multiply_into
     run_kernel reduce_kernel
-    Runner module_weights module_buffers is_training load_weights run_forward run_backward
+    Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward
     """,
 ))
 

@@ -36,7 +36,8 @@ function many_batches(batches, weights, keywords)
         return function next_batch()
             step = iterate(batches, state[]...)
             step === nothing && return nothing
-            state[] = (last(step),)
+            # Each call from Python is a scope, which Python's own iterator must outlast.
+            state[] = (draws_from_python(batches) ? keep(last(step)) : last(step),)
             return (InBatch(first(step)),)
         end
     end

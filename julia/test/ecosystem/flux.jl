@@ -22,6 +22,7 @@ torch.manual_seed(0)
         model = (; held, w = ones(Float32, 2), t = borrow(torch.ones(2)))
         doubled = fmap(leaf -> leaf isa Array{Float32} ? 2leaf : leaf, model)
         @test doubled.w == [2, 2] && all(doubled.held[1:4] .=== held[1:4])
+        @test fmap(size, obj.named_parameters) == Dict("weight" => (2, 1), "bias" => (1,))
         @test f64(model).w isa Vector{Float64}
         @test Flux.trainables(model) == [model.w, model.t]
         @test Flux.state(model).held[1] == ()
