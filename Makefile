@@ -26,7 +26,7 @@ test-gpu:
 soak: setup
 	$(BIN)/python -m pytest -s tests/test_soak.py --full-soak $(PYTEST_ARGS)
 
-JULIA_SOURCES := julia examples benchmarks pybridge
+JULIA_SOURCES := julia examples benchmarks
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

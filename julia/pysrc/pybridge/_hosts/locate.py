@@ -26,9 +26,9 @@ class Julia:
 
 
 def package_folder() -> Path:
-    """The folder of the Julia package: inside an installed wheel, or beside a checkout's."""
+    """The folder of the Julia package: inside an installed wheel, or else around this package."""
     here = Path(__file__).resolve().parent.parent
-    return here / "julia" if (here / "julia").is_dir() else here.parent / "julia"
+    return here / "julia" if (here / "julia").is_dir() else here.parent.parent
 
 
 def home() -> Path:
