@@ -9,9 +9,9 @@ from children import ROOT
 import pybridge
 from pybridge import _contract, seval
 
-PYTHON_LAYERS = """_errors _contract _hosts _gate _import_guard _pickles _calls _cells _memory _governor
-    _ownership _report _recovery _kernels _autograd _objective _optimizer _release _isolated _setup
-    _cli __main__"""
+PYTHON_LAYERS = """_errors _contract _hosts _gate _import_guard _pickles _calls _cells _memory
+    _governor _ownership _report _recovery _kernels _autograd _objective _optimizer _release
+    _isolated _setup _cli __main__"""
 
 # What a layer declares with no method, for a later one or a GPU package to fill in.
 HOOKS = """array_to_python borrow_argument is_tensor on_torch_device before_reuse free_reference"""
