@@ -18,7 +18,7 @@ HOOKS = """array_to_python borrow_argument is_tensor on_torch_device before_reus
 
 WITH_POINTERS = """abi/cpython abi/dlpack ownership/lease exchange/borrow exchange/borrow_torch
     exchange/lend python/object python/contract python/exceptions python/to_python
-    python/from_python python/entry python/pulse"""
+    python/from_python python/items python/entry python/pulse"""
 
 SOURCE = ROOT / "julia/src"
 

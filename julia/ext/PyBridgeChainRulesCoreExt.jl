@@ -37,7 +37,11 @@ end
 ChainRulesCore.@non_differentiable PyBridge.on_copies(::Any, ::Any)
 ChainRulesCore.@non_differentiable PyBridge.are_weights(::Any, ::Any)
 ChainRulesCore.@non_differentiable PyBridge.field_key(::Any, ::Any)
+
+# No number of Julia's goes into these.
 ChainRulesCore.@non_differentiable length(::Object)
+ChainRulesCore.@non_differentiable getproperty(::Object, ::Symbol)
+ChainRulesCore.@non_differentiable TorchFunction(::Object)
 
 # Reached only by an AD that differentiates the rule above.
 function ChainRulesCore.rrule(::typeof(PyBridge.run_forward), args...)

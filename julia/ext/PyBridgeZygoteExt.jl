@@ -58,6 +58,16 @@ function Zygote._pullback(
     return Zygote._pullback(context, getindex, x, String(key))
 end
 
+function Zygote._pullback(
+    context::AContext,
+    ::typeof(get),
+    x::PyBridge.Fields,
+    key::Symbol,
+    default,
+)
+    return Zygote._pullback(context, get, x, String(key), default)
+end
+
 function pullback(f, args::Tuple, keywords::NamedTuple)
     context = Zygote.Context()
     y, back = isempty(keywords) ?

@@ -87,7 +87,7 @@
     @testset "a DataLoader's batches accumulate" begin
         x, y = randn(Float32, 2, 8), randn(Float32, 1, 8)
         obj = Objective(fixtures.linear_model(), fixtures.squared_error)
-        loss, gradient = obj(x, y), copy(obj.gradient)
+        loss, gradient = obj(x, y) / 4, obj.gradient / 4 # the mean of four batches' sums
         @scope begin
             data = torch.utils.data
             loader = data.DataLoader(data.TensorDataset(x, y); batch_size = 2)

@@ -55,6 +55,13 @@ by_name(@nospecialize(arrays::NamedTuple)) = Pair{Symbol, Any}[
     for name in keys(arrays)
 ]
 
+function by_name(@nospecialize(other))
+    throw(ArgumentError(
+        "weights must be a NamedTuple or a ComponentVector, as from `PyBridge.weights`, " *
+            "not a $(typeof(other)).",
+    ))
+end
+
 "The gradient of `weights`, given one or `nothing` for each of `by_name(weights)`."
 weights_gradient(weights::NamedTuple, parts::Vector) = NamedTuple{keys(weights)}(Tuple(
     parts,

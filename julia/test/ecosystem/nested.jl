@@ -24,6 +24,7 @@ end
             inputs = Dict("a" => 2x, "b" => [x, x.^2])
             sum(f(inputs, (; c = sum(x), n = 2))) + sum(abs2, inputs["a"])
         end
+        @test is_right(x -> sum(TorchFunction(torch.cat)([x, x.^2])), x)
         shared = TorchFunction(pyvalue("lambda a, b: a['x'] * b['x']"))
         @test is_right(x -> (d = Dict("x" => x); sum(shared(d, d))), x)
         first_named = TorchFunction(pyvalue("lambda p: p.u * p.v"))
@@ -74,10 +75,10 @@ end
 
         of_weights, = Zygote.gradient(weights) do weights
             y = f(weights; input_ids, labels = input_ids)
-            y.loss + y["loss"] + y[:loss] + sum(y.logits)
+            y.loss + y["loss"] + y[:loss] + get(y, :loss, 0) + sum(y.logits)
         end
         y = model(; input_ids, labels = input_ids)
-        y.loss.mul(3).add(y.logits.sum()).backward()
+        y.loss.mul(4).add(y.logits.sum()).backward()
         @test of_weights[name] ≈ borrow(model.transformer.wte.weight.grad)
 
         layer = TorchLayer(model)
@@ -111,6 +112,8 @@ end
         @test f(ComponentArray(; u = x[1:2], v = x[3])) == f(x)
         PyBridge.load_weights!(f, weights)
         @test borrow(linear.weight) == weights.weight
+
+        @test_throws "NamedTuple or a ComponentVector" PyBridge.load_weights!(f, ones(8))
 
         lend(weights).zero_()
         @test iszero(weights)
