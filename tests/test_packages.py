@@ -170,7 +170,10 @@ def test_a_broken_interrupted_or_killed_add_changes_nothing(environment, tmp_pat
     command = [environment.python, "-m", "pybridge", "add", "Alpha@1.1"]
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         stuck = write_package(tmp_path / number.name, number.name, body=body)
+        # A child would inherit the ignored SIGINT with which a background job starts.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         child = subprocess.Popen([*command, stuck], env=env, stdin=subprocess.DEVNULL)
+        signal.signal(signal.SIGINT, handler)
         while not (stuck / "src/reached").exists():
             assert child.poll() is None
             time.sleep(0.1)
