@@ -35,7 +35,7 @@ def test_a_torch_from_before_dlpack_1_exchanges_both_ways_and_trains():
 
 def test_missing_private_names_and_set_ups_packages_change_no_result():
     code = """
-    import sys, torch
+    import ctypes, sys, torch
     sys.modules.update(platformdirs=None, juliapkg=None, filelock=None)
     del torch.autograd.graph._engine_run_backward
     del torch._C._swap_tensor_impl, torch._C._data_address
@@ -50,6 +50,8 @@ def test_missing_private_names_and_set_ups_packages_change_no_result():
         objective(1)
     assert objective.gradient.item() == model.queue.max().item() == 2
     assert pybridge.report().devices[0].in_use >= 2**19
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.zeros(2**18)))
+    assert "a reference from outside Python" in str(pybridge.report())
     pybridge.release(model)
     with pytest.raises(RuntimeError, match="emptied"):
         model.weight.sum()
