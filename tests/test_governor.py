@@ -45,8 +45,8 @@ def test_memory_comes_back(case, host):
 
 @linux_only
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["function", "top", "copied"])
-def test_a_dlpack_loop_holds_one_steps_gradients_with_minor_collections(form):
+@pytest.mark.parametrize("form", ["function", "top", "copied", "cloned_one_by_one"])
+def test_a_dlpack_loop_is_bounded_by_minor_collections(form):
     env = project_with("DLPack", "Optimisers")
     run_julia_tests("dlpack_loop.jl", form, host="pythoncall", env=env)
 
