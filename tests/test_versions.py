@@ -51,7 +51,7 @@ def test_missing_private_names_and_set_ups_packages_change_no_result():
     assert objective.gradient.item() == model.queue.max().item() == 2
     assert pybridge.report().devices[0].in_use >= 2**19
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.zeros(2**18)))
-    assert "a reference from outside Python" in str(pybridge.report())
+    assert pybridge.report().holders[0].name == "a reference from outside Python"
     pybridge.release(model)
     with pytest.raises(RuntimeError, match="emptied"):
         model.weight.sum()
