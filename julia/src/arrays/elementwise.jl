@@ -179,7 +179,7 @@ function Serialization.deserialize(
 ) where {T, N}
     device, order, data = Serialization.deserialize(s)
     return get!(s.table, (TorchArray, data)) do
-        strides = packed_strides(size(data)[order])[invperm(order)]
+        strides = packed_strides(size(data), order)
         upload!(new_array(T, size(data), strides, Place(device, 0, 0)), data)
     end
 end

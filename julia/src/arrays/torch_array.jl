@@ -157,6 +157,7 @@ end
 # New arrays
 
 packed_strides(size::Dims) = Base.size_to_strides(1, size...)
+packed_strides(size::Dims, order::Vector) = packed_strides(size[order])[invperm(order)]
 
 function is_packed(size::Dims, strides::Dims)
     return prod(size) == 0 ||
@@ -170,8 +171,7 @@ function Base.similar(a::TorchArray, ::Type{T}, size::Dims{N}) where {T, N}
     place, strides = place_of(a), packed_strides(size)
     if N > 2 && size == a.size && !is_packed(size, a.strides) && !any(iszero, a.strides)
         # Channels-last stays so, or no kernel over it and its state would be one flat loop.
-        order = sortperm(collect(a.strides))
-        strides = packed_strides(size[order])[invperm(order)]
+        strides = packed_strides(size, sortperm(collect(a.strides)))
     end
     place = prod(size) == length(a) ? place : Place(place.device, 0, 0)
     return new_array(T, size, strides, place)

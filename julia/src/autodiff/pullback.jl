@@ -21,8 +21,6 @@ function automatic_pullback(f, args::Tuple, keywords::NamedTuple)
     ))
 end
 
-as_keywords(given::Dict) = (; (Symbol(name) => value for (name, value) in given)...)
-
 """
 The function `(recording, args, keywords) -> (outline, arrays, backward)` that torch's forward pass
 calls. The outline is the result with each array's position in its place.

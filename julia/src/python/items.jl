@@ -1,10 +1,8 @@
 # An `Object` as a collection, with Python's own keys and indices.
 
 function Base.length(object::Object)
-    return with_pointer(ptr -> checked_size(CPython.PyObject_Size(ptr)), object)
+    return with_pointer(ptr -> checked(CPython.PyObject_Size(ptr)), object)
 end
-
-checked_size(size::Int) = size == -1 ? throw_python_error() : size
 
 function Base.getindex(object::Object, @nospecialize(keys...))
     return with_key(object, keys) do ptr, key

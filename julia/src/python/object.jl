@@ -72,7 +72,7 @@ end
 
 "`result`, or Python's error if the C function that gave it failed."
 checked(result::PyPtr) = result == NULL ? throw_python_error() : result
-checked(status::Cint) = status == -1 ? throw_python_error() : status
+checked(status::Union{Cint, Int}) = status == -1 ? throw_python_error() : status
 
 "Return `f(reference)`, and drop `reference`, a C function's result, whatever happens."
 function consume(f, reference::PyPtr)

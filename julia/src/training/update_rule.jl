@@ -45,9 +45,9 @@ state_fault(@nospecialize(rule), state::RuleState, T::Type, size::Dims) = nothin
 `rule` with `options`. The result is called as `update!(x, dx, state)`, where `state` is `nothing`
 unless `keeps_state(update!, x, dx)`.
 """
-function configured(rule, options::Dict{String, Any})
-    return FunctionUpdate(rule, (; (Symbol(name) => value for (name, value) in options)...))
-end
+configured(rule, options::Dict{String, Any}) = FunctionUpdate(rule, as_keywords(options))
+
+as_keywords(given::Dict) = (; (Symbol(name) => value for (name, value) in given)...)
 
 struct FunctionUpdate{F, K}
     rule::F
@@ -89,9 +89,10 @@ function check_in_place(@nospecialize(result), x, dx, state)
     ))
 end
 
-function check_option(@nospecialize(rule), name::String, names::Vector{String})
-    is_taken(name, names) && return nothing
-    own = sort!(collect(keys(own_options(rule))))
+function check_options(@nospecialize(rule), required::Tuple, names::Vector{String})
+    i = findfirst(name -> !is_taken(name, names), required)
+    i === nothing && return nothing
+    name, own = required[i], sort!(collect(keys(own_options(rule))))
     cure = isempty(own) ? "declare it as a keyword" : "choose among $(join(own, ", "))"
     throw(ArgumentError("the rule has no option `$name`. Leave it out, or $cure."))
 end
@@ -103,14 +104,14 @@ function check_rule(@nospecialize(rule), names::Tuple)
                 "with its parentheses, such as `Adam()`.",
         ))
     end
-    return foreach(name -> check_option(rule, name, option_names(rule)), names)
+    return check_options(rule, names, option_names(rule))
 end
 
 "`group` is what `Options.for_rule` in `pybridge/_optimizer/options.py` gives."
 function group_update(@nospecialize(rule), group::Tuple)
     given, required, _ = group
     names = option_names(rule)
-    foreach(name -> check_option(rule, name, names), required)
+    check_options(rule, required, names)
     options = Dict{String, Any}()
     for (name, value) in given
         is_taken(name, names) && (options[name] = value isa Handle ? Array(value) : value)

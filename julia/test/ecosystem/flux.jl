@@ -4,15 +4,7 @@
 using Flux, Functors, PyBridge, Random, Test
 using PyBridge: TorchFunction, TorchLayer
 
-const WITH_PYTHONCALL = false
-
-include("../helpers.jl")
-include("differences.jl")
-
-const rng = Xoshiro(0)
-const nn = torch.nn
-
-torch.manual_seed(0)
+include("ad_helpers.jl")
 
 @testset "Flux and Functors" begin
     @testset "the bridge's objects are leaves" begin

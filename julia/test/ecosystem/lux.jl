@@ -1,15 +1,7 @@
 using ChainRulesCore, Lux, Optimisers, PyBridge, Random, Test, Zygote
 using PyBridge: ExchangeError, TorchFunction, TorchLayer
 
-const WITH_PYTHONCALL = false
-
-include("../helpers.jl")
-include("differences.jl")
-
-const rng = Xoshiro(0)
-const nn = torch.nn
-
-torch.manual_seed(0)
+include("ad_helpers.jl")
 
 @testset "torch inside Julia's AD" begin
     @testset "a Lux chain's gradients match finite differences" begin

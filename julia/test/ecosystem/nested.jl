@@ -1,15 +1,7 @@
 using ChainRulesCore, ComponentArrays, Lux, PyBridge, Random, Test, Zygote
 using PyBridge: TorchFunction, TorchLayer
 
-const WITH_PYTHONCALL = false
-
-include("../helpers.jl")
-include("differences.jl")
-
-const rng = Xoshiro(0)
-const nn = torch.nn
-
-torch.manual_seed(0)
+include("ad_helpers.jl")
 
 function is_right(loss, x)
     return isapprox(only(Zygote.gradient(loss, x)), differences(loss, x); rtol = 1.0e-6)
