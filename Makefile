@@ -17,7 +17,7 @@ test-all: setup
 	$(PYTEST) $(PYTEST_ARGS)
 
 test-ecosystem: setup
-	$(PYTEST) -m ecosystem --no-skips $(PYTEST_ARGS)
+	$(PYTEST) -m "ecosystem and not gpu" --no-skips $(PYTEST_ARGS)
 
 # With no set-up, so that it also runs in a machine's own torch, with no network and no Julia.
 test-gpu:
