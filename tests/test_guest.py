@@ -45,7 +45,7 @@ def started(code, host="direct"):
 @each_host
 def test_starting_julia_changes_nothing_that_it_need_not(host):
     code = """
-    import ctypes, locale, os, signal, subprocess, pybridge
+    import ctypes, locale, os, signal, subprocess, sys, pybridge
     def action(number):
         buffer = ctypes.create_string_buffer(256)
         ctypes.CDLL(None).sigaction(number, None, buffer)
@@ -61,8 +61,10 @@ def test_starting_julia_changes_nothing_that_it_need_not(host):
     os.environ["LC_ALL"] = "C.UTF-8"
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         signal.signal(number, print)
+    os.environ.pop("PYBRIDGE_PYTHON", None)  # set here if an earlier test started Julia
     before = state()
     pybridge.seval("println(stderr, 1)")
+    assert os.environ.pop("PYBRIDGE_PYTHON") == sys.executable  # precompilation needs it
     print(state() == before or (before, state()))
     """
     with started(code, host) as child:
