@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # One worker for each core, up to four: with its children, each may take 3 GB.
 WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=4 --dist=worksteal
+# The simulated device's tests have a run of their own. Either may select nothing, which is status 5.
+BOTH = $(PYTEST) $(1) $(PYTEST_ARGS); a=$$?; $(PYTEST) $(1) --simulated $(PYTEST_ARGS); \
+	case $$a$$? in 00|05|50) ;; *) exit 1;; esac
 
 .PHONY: demo test test-all test-ecosystem test-gpu soak lint format setup
 
@@ -11,13 +14,13 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+	$(call BOTH,-m "not slow")
 
 test-all: setup
-	$(PYTEST) $(PYTEST_ARGS)
+	$(call BOTH)
 
 test-ecosystem: setup
-	$(PYTEST) -m "ecosystem and not gpu" --no-skips $(PYTEST_ARGS)
+	$(call BOTH,-m "ecosystem and not gpu" --no-skips)
 
 # With no set-up, so that it also runs in a machine's own torch, with no network and no Julia.
 test-gpu:

@@ -21,8 +21,9 @@ def python(*arguments: object) -> list[str]:
 
 def environment(threads: int = 1) -> dict[str, str]:
     """One in which Julia finds PyBridge, the active project and this Python."""
+    path = ROOT, ROOT / "examples", *filter(None, [os.environ.get("PYTHONPATH")])
     return os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples"))),
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
         "JULIA_LOAD_PATH": os.pathsep.join(("@", "@v#.#", str(package_folder()), "@stdlib")),
         "JULIA_PYTHONCALL_EXE": sys.executable,
         "JULIA_CONDAPKG_BACKEND": "Null",

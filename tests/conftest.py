@@ -1,5 +1,9 @@
 import gc
+import importlib
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,14 +22,31 @@ def pytest_addoption(parser):
     parser.addoption("--full-soak", action="store_true", help="run all of the soak, not 1%%")
     parser.addoption("--soak-seed", type=int, default=0, help="for the random operations")
     parser.addoption("--need-gpu", action="store_true", help="stop if torch has no CUDA device")
+    parser.addoption("--simulated", action="store_true", help="only the simulated device's tests")
+    parser.addoption("--rules", type=int, help="how many generated rules to run")
+
+
+CAN_SIMULATE = sys.platform == "linux" and shutil.which("g++") and torch.__version__ >= "2.13"
 
 
 def pytest_configure(config):
     if config.getoption("--need-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
+    if config.getoption("--simulated") and CAN_SIMULATE:
+        importlib.import_module("simulated_device")
+        here = Path(__file__).parent
+        path = [here, here / "autoload", *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, path))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--simulated"):
+        terminalreporter.write_line("The simulated device's tests run apart, under --simulated.")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--simulated")
+    items[:] = [item for item in items if bool(item.get_closest_marker("simulated")) == wanted]
     # The slow ones first, so that no worker begins one when the others have finished.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
@@ -39,6 +60,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulated") and not CAN_SIMULATE:
+        pytest.skip("the simulated device needs Linux, g++ and torch 2.13 or later")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -70,13 +93,35 @@ def julia_only_if_declared(request, monkeypatch):
         monkeypatch.setenv("PYBRIDGE_JULIA", "marked-no_julia")
 
 
+_ACCELERATORS = [
+    pytest.param("sim", marks=pytest.mark.simulated),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 _OTHER = [name for name in ("mps", "xpu") if getattr(torch, name).is_available()]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), *_OTHER])
+@pytest.fixture(params=["cpu", *_ACCELERATORS, *_OTHER])
 def device(request):
     """Each kind that is present, so that the CPU runs the same test."""
     return request.param
+
+
+@pytest.fixture(params=_ACCELERATORS)
+def accelerator(request):
+    """A device with streams and a cache of memory."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def simulated(request):
+    """The simulated device's module, for a test that is marked so. A race on it fails the test."""
+    if not request.node.get_closest_marker("simulated"):
+        yield None
+        return
+    module = importlib.import_module("simulated_device")
+    with module.counting() as seen:
+        yield module
+    assert seen.races == 0
 
 
 @pytest.fixture

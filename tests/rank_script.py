@@ -75,9 +75,7 @@ def agree(rank):
 
 def beside_a_device(rank):
     """A model on the CPU, where torch has an accelerator with a back end of its own."""
-    import python_device
-
-    distributed.Backend.default_device_backend_map[python_device.NAME] = "gloo"
+    distributed.Backend.default_device_backend_map["sim"] = "gloo"
     objective = pybridge.Objective(new_model(rank), loss)
     return objective(DATA.chunk(2)[rank]), distributed.get_backend_config()
 

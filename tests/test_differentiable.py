@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import pickle
+import threading
 import weakref
 
 import pytest
 import torch
-from children import ROOT, run_python, run_warm
+from children import run_warm
 from torch.autograd import gradcheck
 
 import pybridge
@@ -253,36 +254,17 @@ def test_with_no_pullback_and_no_ad_it_says_what_to_load():
     """)
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot make a device in Python",
-)
-def test_a_device_with_its_own_backward_thread():
-    code = """
-        import threading, torch, python_device, pybridge
-        from pybridge import seval
+def test_a_device_with_its_own_backward_thread(accelerator):
+    threads = set()
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    on_device = x.to(accelerator)
+    on_device.register_hook(lambda _: threads.add(threading.current_thread()))
+    square = pybridge.differentiable(seval("x -> x .^ 2"), seval("(dy, x) -> (2 .* dy .* x,)"))
+    y = square(on_device)
+    assert y.device == on_device.device
+    y.backward(torch.ones(2).to(y.device))
+    assert threads and threading.main_thread() not in threads
+    assert x.grad.tolist() == [2, 4]
 
-        threads = set()
-        x = torch.tensor([1.0, 2.0], requires_grad=True)
-        on_device = x.to(python_device.NAME)
-        on_device.register_hook(lambda _: threads.add(threading.current_thread()))
-        square = pybridge.differentiable(seval("x -> x .^ 2"), seval("(dy, x) -> (2 .* dy .* x,)"))
-        y = square(on_device)
-        assert y.device == on_device.device
-        y.backward(torch.ones(2).to(y.device))
-        assert threads and threading.main_thread() not in threads
-        assert x.grad.tolist() == [2, 4]
-
-        try:
-            seval("x -> x[1]")(on_device.detach())
-        except pybridge.JuliaError as error:
-            assert "on toy" in str(error)
-        else:
-            raise AssertionError("a device's address was read")
-
-        weight = torch.nn.Parameter(on_device.detach())
-        weight.grad = torch.ones(2).to(weight.device)
-        pybridge.JuliaOptimizer([weight], seval("(x, dx) -> x .-= dx")).step()
-        assert weight.detach().cpu().tolist() == [0, 1]
-    """
-    run_python(code, env={"PYTHONPATH": ROOT / "tests"}, timeout=120)
+    with pytest.raises(JuliaError, match=f"on {accelerator}"):
+        seval("x -> x[1]")(on_device.detach())

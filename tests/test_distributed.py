@@ -53,10 +53,9 @@ def joined_loss():
 
 @pytest.mark.slow
 @pytest.mark.no_julia
+@pytest.mark.simulated
 def test_the_host_has_a_back_end_beside_an_accelerators(tmp_path):
-    if not hasattr(torch._C, "_acc"):
-        pytest.skip("this torch cannot define a device in Python")
-    assert on_two_ranks("beside_a_device", tmp_path) == [(joined_loss(), "cpu:gloo,toy:gloo")] * 2
+    assert on_two_ranks("beside_a_device", tmp_path) == [(joined_loss(), "cpu:gloo,sim:gloo")] * 2
 
 
 @pytest.mark.gpu

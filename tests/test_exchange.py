@@ -126,7 +126,6 @@ def test_a_vmapped_tensor_is_refused():
         torch.vmap(seval("sum"))(torch.ones(2, 2))
 
 
-@pytest.mark.gpu
-def test_a_device_tensor_arrives_as_an_array_on_its_device():
-    assert seval("sum")(torch.ones(2, device="cuda")) == 2
-    assert seval("x -> x .+ 1")(torch.ones(2, device="cuda")).is_cuda
+def test_a_device_tensor_arrives_as_an_array_on_its_device(accelerator):
+    assert seval("sum")(torch.ones(2, device=accelerator)) == 2
+    assert seval("x -> x .+ 1")(torch.ones(2, device=accelerator)).device.type == accelerator

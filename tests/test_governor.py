@@ -123,15 +123,15 @@ def test_reclaim_on_another_thread_collects_in_julia_too():
     assert pybridge.stats()["full_collections"] > before["full_collections"]
 
 
-@pytest.mark.gpu
-def test_reclaim_empties_a_devices_cache():
+def test_reclaim_empties_a_devices_cache(accelerator):
     pybridge.reclaim()
-    before = torch.cuda.memory_reserved()
-    cycle = [torch.ones(10**8, device="cuda")]
+    module = torch.get_device_module(accelerator)
+    before = module.memory_reserved()
+    cycle = [torch.ones(10**8, device=accelerator)]
     cycle.append(cycle)
     del cycle
     assert pybridge.reclaim().freed_bytes >= 4 * 10**8
-    assert torch.cuda.memory_reserved() == before
+    assert module.memory_reserved() == before
 
 
 @pytest.mark.slow

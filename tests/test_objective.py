@@ -70,7 +70,12 @@ def descend(objective, reference):
 
 @pytest.mark.parametrize(
     ("device", "staged"),
-    [("cpu", False), ("cpu", True), pytest.param("cuda", None, marks=pytest.mark.gpu)],
+    [
+        ("cpu", False),
+        ("cpu", True),
+        pytest.param("sim", None, marks=pytest.mark.simulated),
+        pytest.param("cuda", None, marks=pytest.mark.gpu),
+    ],
 )
 def test_gradients_and_statistics_equal_plain_torchs(device, staged):
     torch.manual_seed(0)
@@ -78,7 +83,7 @@ def test_gradients_and_statistics_equal_plain_torchs(device, staged):
     reference = copy.deepcopy(model)
     with Objective(model, loss, staged=staged) as objective:
         assert not {"frozen.weight", "second.weight"} & objective.layout.keys()
-        assert objective.parameters.is_pinned() == (device == "cuda")
+        assert objective.parameters.is_pinned() == (device != "cpu")
         for _ in range(3):
             assert_agrees(objective, reference, torch.randint(7, (5, 3)))
             descend(objective, reference)

@@ -275,12 +275,13 @@ def test_the_recorder_marks_collections(tmp_path):
     assert (tmp_path / "memory.png").stat().st_size > 0
 
 
-@pytest.mark.gpu
-def test_a_device_row():
-    held = torch.ones(MIB, device="cuda")
+def test_a_device_row(accelerator):
+    pybridge.reclaim()
+    held = torch.ones(MIB, device=accelerator)
     taken = pybridge.report()
     row = next(use for use in taken.devices if use.device == str(held.device))
-    assert (row.in_use, row.rest > 0) == (torch.cuda.memory_allocated(), True)
+    assert row.in_use == torch.get_device_module(accelerator).memory_allocated()
+    assert (row.rest > 0) == (accelerator == "cuda")  # whose context takes memory too
     assert any(holder.device == row.device for holder in taken.holders)
 
 

@@ -75,7 +75,7 @@ class Mirrored(Aliased):
     def __init__(self, flat: FlatWeights, dtype: torch.dtype, staged: bool, spare: int) -> None:
         super().__init__(flat)
         device = torch.device("cpu") if staged else flat.device
-        pinned = staged and flat.device.type in ("cuda", "xpu")
+        pinned = staged and flat.device.type not in ("cpu", "meta", "mps")
         self.data = torch.zeros(flat.length, dtype=dtype, device=device, pin_memory=pinned)
         self._zeros = Zeros(flat.length + spare, dtype, device)
         message = self._zeros.tensor.pin_memory() if pinned else self._zeros.tensor
