@@ -13,8 +13,9 @@ PYTHON_LAYERS = """_errors _contract _hosts _gate _import_guard _pickles _calls 
     _governor _ownership _report _recovery _kernels _autograd _objective _optimizer _release
     _isolated _setup _cli __main__"""
 
-# What a layer declares with no method, for a later one or a GPU package to fill in.
-HOOKS = """array_to_python borrow_argument is_tensor on_torch_device before_reuse free_reference"""
+# What a layer declares with no method, for a later one or an extension to fill in.
+HOOKS = """array_to_python borrow_argument is_tensor on_torch_device before_reuse free_reference
+    starter"""
 
 WITH_POINTERS = """abi/cpython abi/dlpack ownership/lease exchange/borrow exchange/borrow_torch
     exchange/lend python/object python/contract python/exceptions python/to_python

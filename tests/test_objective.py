@@ -19,10 +19,11 @@ both_modes = pytest.mark.parametrize("staged", [False, True])
 class Everything(nn.Module):
     """Batch norm, frozen, unused and tied weights, a sparse embedding and an LSTM."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         super().__init__()
-        self.embed = nn.Embedding(7, 4, sparse=True)
-        self.lstm = nn.LSTM(4, 4, batch_first=True)
+        has_all = device != "sim"  # which has no kernels for sparse tensors or LSTMs
+        self.embed = nn.Embedding(7, 4, sparse=has_all)
+        self.lstm = (nn.LSTM if has_all else nn.RNN)(4, 4, batch_first=True)
         self.norm = nn.BatchNorm1d(4)
         self.frozen = nn.Linear(4, 4).requires_grad_(False)
         self.first, self.second, self.unused = (nn.Linear(4, 4) for _ in range(3))
@@ -79,7 +80,7 @@ def descend(objective, reference):
 )
 def test_gradients_and_statistics_equal_plain_torchs(device, staged):
     torch.manual_seed(0)
-    model = Everything().to(device)
+    model = Everything(device).to(device)
     reference = copy.deepcopy(model)
     with Objective(model, loss, staged=staged) as objective:
         assert not {"frozen.weight", "second.weight"} & objective.layout.keys()

@@ -10,6 +10,15 @@ function PyBridge.rule_name(chain::OptimiserChain)
     return "OptimiserChain(" * join(map(PyBridge.rule_name, chain.opts), ", ") * ")"
 end
 
+function PyBridge.rule_identity(rule::AbstractRule)
+    inner = [
+        PyBridge.rule_identity(member)
+        for (_, held) in inner_fields(rule)
+        for member in (held isa AbstractRule ? (held,) : held)
+    ]
+    return string(nameof(typeof(rule)), isempty(inner) ? "" : "($(join(inner, ", ")))")
+end
+
 # Python has one kind of float. A value gets its Julia type back, unless that would round it.
 like(example::AbstractFloat, value::Real) = oftype(example, value) == value ?
     oftype(example, value) :
@@ -97,6 +106,18 @@ end
 
 PyBridge.keeps_state(update::RuleUpdate, x, dx) = !(update.rule isa Optimisers.Descent)
 
+struct RuleStart{R}
+    rule::R
+end
+
+PyBridge.starts_ahead(rule::AbstractRule) = !(rule isa Optimisers.Descent)
+PyBridge.starter(given::AbstractRule, options::Dict) = RuleStart(adjusted(given, options))
+PyBridge.keeps_state(::RuleStart, x, dx) = true
+
+function (start::RuleStart)(x, _, flat)
+    return store!(flat, "", Optimisers.init(start.rule, for_rule(start.rule, x)))
+end
+
 function (update::RuleUpdate)(x, dx, flat)
     (; rule) = update
     x, dx = for_rule(rule, x), for_rule(rule, dx)
@@ -118,5 +139,6 @@ include("options.jl")
 include("remarks.jl")
 include("handles.jl")
 include("torch_arrays.jl")
+include("mixed_precision.jl")
 
 end

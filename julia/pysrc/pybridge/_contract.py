@@ -33,7 +33,9 @@ PYTHON_SERVES = {
     "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
         write_staged=Staging.write_back store_state=Staging.store""",
-    "_optimizer.resident": "outlines=Resident.outlines store_resident=Resident.store",
+    "_optimizer.resident": """outlines=Resident.outlines reserve_state=Resident.reserve
+        check_room=Resident.check_room store_resident=Resident.store""",
+    "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
     "_kernels.tensors": """outline new_block tensor_of on_host copy_into draw_into reduce_into
         multiply_into""",
     "_kernels.programs": "run_kernel reduce_kernel",

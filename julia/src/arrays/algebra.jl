@@ -122,15 +122,15 @@ end
 
 LinearAlgebra.rmul!(a::TorchArray, factor::Number) = a .*= factor
 LinearAlgebra.lmul!(factor::Number, a::TorchArray) = a .*= factor
-LinearAlgebra.axpy!(α::Number, x::TorchArray, y::TorchArray) = LinearAlgebra.axpby!(
-    α,
-    x,
-    true,
-    y,
-)
 
+function LinearAlgebra.axpy!(α::Number, x::TorchArray, y::TorchArray)
+    return LinearAlgebra.axpby!(α, x, true, y)
+end
+
+# As in BLAS, an array whose factor is 0 is not read, so it may hold anything.
 function LinearAlgebra.axpby!(α::Number, x::TorchArray, β::Number, y::TorchArray)
-    return y .= α .* reshape(x, size(y)) .+ β .* y
+    term(factor, a) = iszero(factor) ? false : Broadcast.broadcasted(*, factor, a)
+    return y .= term(α, reshape(x, size(y))) .+ term(β, y)
 end
 
 function Base.:+(a::TorchArray{T, 2}, J::LinearAlgebra.UniformScaling{S}) where {T, S <:
@@ -160,12 +160,12 @@ function multiply!(@nospecialize(c::TorchArray), @nospecialize(a), @nospecialize
     foreach(x -> refuse_if_split(x, "take a matrix product of"), (a, b, c))
     (size(c, 1), size(a, 2), size(c, 2)) == (size(a, 1), size(b, 1), size(b, 2)) ||
         throw(DimensionMismatch("cannot multiply $(size(a)) by $(size(b)) into $(size(c))"))
-    target = prepare_write(Operand(c))
-    any(x -> overlaps(Operand(x), target), (a, b)) &&
+    any(x -> overlaps(Operand(x), Operand(c)), (a, b)) &&
         throw(ArgumentError(
             "the product cannot be stored in one of its factors. Use a `copy`.",
         ))
-    T = eltype(c)
-    ask(:multiply_into, target, a, b, widest(T(α)), widest(T(β)), torch_dtype(T))
+    iszero(α) && return iszero(β) ? fill!(c, false) : c .*= β # whatever NaNs they hold
+    T = promote_type(eltype(a), eltype(b), eltype(c))
+    ask(:multiply_into, write_now(c), a, b, widest(T(α)), widest(T(β)), torch_dtype(T))
     return c
 end

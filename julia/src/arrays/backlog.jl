@@ -23,6 +23,8 @@ Base.@kwdef mutable struct Backlog
     const queue::Vector{Any} = [] # kernels and actions
     const made::Vector{Block} = Block[]
     const pinned::Vector{Lease} = Lease[]
+    before_landing::Any = Returns(nothing)
+    has_landed::Bool = false
 end
 
 "The backlog that this task's writes may join: not that of a caller which Python is between."
@@ -34,8 +36,11 @@ function own_backlog()
 end
 
 """
-Return `f(backlog)`, and then make its writes. If it throws, those that still wait are never made.
-If it `is_update`, the arrays that it made and let go of are not written at all.
+Return `f(backlog)`, and then make its writes. If it `is_update`, the arrays that it made and let go
+of are not written at all.
+
+If it throws, the writes that still wait are never made. But if some were needed early, an array's
+update may be half made. Then those up to the last action, which ends an update, are made too.
 """
 function postponing(f; is_update::Bool = true)
     outer = own_backlog()
@@ -48,10 +53,16 @@ function postponing(f; is_update::Bool = true)
         is_update && drop_temporaries!(backlog)
         backlog()
         return result
+    catch
+        backlog.has_landed && cancel!(backlog, findlast(x -> x isa Action, backlog.queue))
+        is_update && drop_temporaries!(backlog)
+        backlog.has_landed && backlog()
+        rethrow()
     finally
         guarded() do
             lane.backlog = other
-            abandon!(backlog)
+            cancel!(backlog)
+            unpin!(backlog)
         end
     end
 end
@@ -60,26 +71,34 @@ const MIB = 2^20
 
 "Only the collector knows whether an array that a rule made is still in use."
 function drop_temporaries!(backlog::Backlog)
-    sum(block -> block.length * block.itemsize, backlog.made; init = 0) < MIB &&
-        return nothing
+    sum(block_bytes, backlog.made; init = 0) < MIB && return nothing
     LEDGER.minor_collections += 1
     GC.gc(false)
     for block in backlog.made
-        block.claim.value === nothing || continue
-        block.dropped = true
-        block.last_kernel == 0 && release!(block)
+        block.claim.value === nothing && drop!(block)
     end
     return nothing
 end
+
+"Free `block` once the kernels that use it have run."
+drop!(block::Block) = block.last_kernel == 0 ? release!(block) : (block.dropped = true)
 
 "Land what waits."
 function (backlog::Backlog)()
     isempty(backlog.queue) && return nothing
     return cross(; quiet = true, landing = true) do
-        while !isempty(backlog.queue)
-            land_group!(backlog.queue)
+        try
+            backlog.before_landing()
+            backlog.has_landed = true
+            while !isempty(backlog.queue)
+                land_group!(backlog.queue)
+            end
+        finally
+            cancel!(
+                backlog,
+            ) # A kernel that failed may have written, and must not run again.
+            unpin!(backlog)
         end
-        unpin!(backlog)
     end
 end
 
@@ -89,14 +108,41 @@ unpin!(backlog::Backlog) = (
     nothing
 )
 
-function abandon!(backlog::Backlog)
-    for kernel in backlog.queue, (target, _) in (kernel isa Kernel ? kernel.stores : ())
-        # It would hold no values at all.
-        target.block.tensor === nothing &&
-            target.block.initial === nothing &&
-            release!(target.block)
+"Give up what waits, but for the first `kept` entries."
+function cancel!(backlog::Backlog, kept::Union{Nothing, Int} = nothing)
+    queue = backlog.queue
+    length(queue) > something(kept, 0) || return nothing
+    cancelled = splice!(queue, (something(kept, 0) + 1):length(queue))
+    foreach(entry -> foreach(block -> block.last_kernel = 0, blocks_of(entry)), cancelled)
+    for entry in queue, block in blocks_of(entry)
+        block.last_kernel = entry.number
     end
-    return unpin!(backlog)
+    for entry in cancelled, block in blocks_of(entry)
+        is_blank = block.tensor === nothing && block.initial === nothing
+        block.last_kernel == 0 && (block.dropped || is_blank) && release!(block)
+    end
+    return nothing
+end
+
+"The most bytes that the waiting kernels allocate at once."
+function peak_bytes(backlog::Backlog)
+    held, bytes, peak = Base.IdSet{Block}(), 0, 0
+    for entry in backlog.queue
+        blocks = unique!(filter!(
+            b -> b.tensor === nothing && is_wanted(b),
+            blocks_of(entry),
+        ))
+        for block in blocks
+            block in held || (push!(held, block); bytes += block_bytes(block))
+        end
+        peak = max(peak, bytes)
+        for block in blocks
+            block.dropped &&
+                block.last_kernel == entry.number &&
+                (bytes -= block_bytes(block))
+        end
+    end
+    return peak
 end
 
 "Keep the memory of `block` until `number`, which is that of a kernel, has run."
@@ -188,6 +234,9 @@ function land_group!(queue::Vector{Any})
         all(block -> entry isa Kernel && block.tensor !== nothing, blocks_of(entry)) ||
             break
     end
+    for entry in view(queue, 1:taken), (target, _) in (entry isa Kernel ? entry.stores : ())
+        target.block.written = true
+    end
     isempty(group) || run_group(group)
     for entry in splice!(queue, 1:taken)
         entry isa Action && entry.f()
@@ -196,7 +245,7 @@ function land_group!(queue::Vector{Any})
     return nothing
 end
 
-blocks_of(action::Action) = action.blocks
+blocks_of(action::Action) = copy(action.blocks)
 blocks_of(kernel::Kernel) = Block[
     first(pair).block
     for pair in [kernel.stores; kernel.loads]

@@ -21,12 +21,8 @@ Base.@kwdef mutable struct Block
     claim::WeakRef = WeakRef()
     dropped::Bool = false # nothing can reach it but the kernels that are waiting
     needed::Bool = false  # its values must be in memory
+    written::Bool = false # a write to it has begun, and does not merely wait
     last_kernel::Int = 0
-end
-
-"What every array on a block holds, and kernels do not. Its death shows that the block is a temporary."
-mutable struct Claim
-    const block::Block
 end
 
 function check_live(block::Block)
@@ -34,10 +30,13 @@ function check_live(block::Block)
     return block.tensor === nothing || check_live(lease_of(block.tensor))
 end
 
+held_length(block::Block) = is_split(block.place) ? block.place.held : block.length
+block_bytes(block::Block) = held_length(block) * block.itemsize
+
 function allocate!(block::Block)
     if block.tensor === nothing
-        (; place, dtype, length, initial) = block
-        count = is_split(place) ? place.held : length
+        (; place, dtype, initial) = block
+        count = held_length(block)
         guarded() do
             tensor, block.address = ask(:new_block, place.device, dtype, count, initial)
             block.tensor = keep(tensor)
@@ -59,6 +58,17 @@ struct Operand
     size::Vector{Int}
     strides::Vector{Int}
 end
+
+"What every array on a block holds, and kernels do not. Its death shows that the block is a temporary."
+mutable struct Claim
+    block::Block
+    narrow::Union{
+        Nothing,
+        Operand,
+    } # the half-precision tensor that it stands for: see `widened.jl`
+end
+
+Claim(block::Block) = Claim(block, nothing)
 
 "`a` as a broadcast of `size` reads it."
 function stretched(a::Operand, size::Vector{Int})

@@ -75,7 +75,7 @@ function store!(
     node::Node,
     reading::Reading,
 )
-    target = stretched(prepare_write(Operand(dest)), reading.size)
+    target = stretched(prepare_write(dest), reading.size)
     block, count = target.block, prod(reading.size)
     check_places(block.place, reading)
     if any(load -> clashes(load.value::Operand, target), reading.loads)
@@ -204,9 +204,8 @@ end
 const HostArray = Union{Array, Handle, ViewOf{Union{Array, Handle}}}
 
 function upload!(dest::TorchArray{T}, source::AbstractArray) where {T}
-    target = prepare_write(Operand(refuse_if_split(dest, "copy into")))
     values = eltype(source) === T || source isa TorchArray ? source : Array{T}(source)
-    ask(:copy_into, target, values)
+    ask(:copy_into, write_now(refuse_if_split(dest, "copy into")), values)
     return dest
 end
 
@@ -244,7 +243,7 @@ end
 # torch draws them, from a seed that Julia's generator gives.
 for (f, method) in (:randn! => "normal_", :rand! => "uniform_")
     @eval function Random.$f(generator::Random.AbstractRNG, a::TorchArray{<:AbstractFloat})
-        target = prepare_write(Operand(refuse_if_split(a, "draw random numbers into")))
+        target = write_now(refuse_if_split(a, "draw random numbers into"))
         ask(:draw_into, target, $method, rand(generator, UInt64))
         return a
     end

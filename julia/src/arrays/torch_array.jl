@@ -95,8 +95,18 @@ check_live(a::TorchArray) = check_live(block_of(a))
 
 function Operand(a::TorchArray)
     check_live(a)
-    return Operand(block_of(a), eltype(a), a.offset, Int[a.size...], Int[a.strides...])
+    offset = has_copy(a.claim) ? a.offset - a.claim.narrow.offset : a.offset
+    return Operand(block_of(a), eltype(a), offset, Int[a.size...], Int[a.strides...])
 end
+
+"`a` as the target of a write that is made at once, after those that wait."
+function write_now(a::TorchArray)
+    target = prepare_write(a)
+    cross(() -> target.block.written = true; quiet = true)
+    return target
+end
+
+prepare_write(a::TorchArray) = (copy_on_write!(a.claim); prepare_write(Operand(a)))
 
 "Before any write to `a`."
 function prepare_write(a::Operand)

@@ -101,12 +101,6 @@ const OF_FLOATS = (
     :hypot => :hypot,
 )
 const COMPARISONS = (:< => :lt, :<= => :le, :(==) => :eq)
-const OTHERS = (:/ => :div, :- => :neg, :ifelse => :where)
-
-const JULIA_NAMES = Dict(
-    op => f
-    for (f, op) in (ARITHMETIC..., OF_FLOATS..., COMPARISONS..., OTHERS...)
-)
 
 for f in Symbol.(split(
         "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh " *
@@ -140,6 +134,16 @@ end
 for (f, op) in COMPARISONS
     @eval function Base.$f(x::Traced{T}, y::Traced{T}) where {T}
         return branch(record($(QuoteNode(op)), Bool, x, y))
+    end
+end
+
+# Julia compares with the integer itself, which the float's type may not hold.
+for (f, _) in COMPARISONS
+    @eval function Base.$f(x::Traced{T}, n::Base.BitInteger) where {T <: Base.IEEEFloat}
+        return $f(x, T(n) == n ? T(n) : Float64(n))
+    end
+    @eval function Base.$f(n::Base.BitInteger, x::Traced{T}) where {T <: Base.IEEEFloat}
+        return $f(T(n) == n ? T(n) : Float64(n), x)
     end
 end
 

@@ -23,6 +23,7 @@ const PYTHON_SERVES = Symbol.(split(
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
     differentiate_flat
     staged_lists fetch_staged write_staged store_state outlines store_resident
+    note_progress reserve_state check_room back_up
     outline new_block tensor_of on_host copy_into draw_into reduce_into multiply_into
     run_kernel reduce_kernel
     Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward

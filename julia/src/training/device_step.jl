@@ -1,17 +1,58 @@
-# A step of `pybridge.JuliaOptimizer` on `TorchArray`s. Every parameter is traced before any is written.
+# A step of `pybridge.JuliaOptimizer` on `TorchArray`s. Every parameter is traced, and new state is
+# allocated, before any is written. Only a rule that needs its own results makes writes land sooner.
+
+"How far a step has got. A unit is one parameter, or a bundle of them."
+Base.@kwdef mutable struct DeviceStep
+    const resident::Object # a `Resident` of `pybridge/_optimizer/resident.py`
+    const widens::Bool
+    const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
+    const inputs::Vector{Vector{
+        Block,
+    }} = [] # each unit's weights and state, once it has begun
+    const unreserved::Vector{Pair{
+        Int,
+        RuleState,
+    }} = [] # new arrays that torch has no room for yet
+    done::Int = 0
+    is_traced::Bool = false
+end
 
 "`groups` has the options of each group, and how many of the units of `resident` it has."
-function step_on_device!(@nospecialize(rule), groups::Vector, resident::Object)
-    updates = Any[group_update(rule, options) for (options, _) in groups]
-    widened, position, stateful = takes_float32(rule), 0, IdDict{Type, Bool}()
-    with_temporaries() do
-        postponing() do backlog
-            for (update!, (options, count)) in zip(updates, groups), _ in 1:count
-                position += 1
-                index, negated = position - 1, is_negated(options)
-                trace_one!(update!, backlog, resident, index, widened, negated, stateful)
+function step_on_device!(
+    @nospecialize(rule),
+    groups::Vector,
+    resident::Object,
+    only_starts::Bool,
+)
+    updates = Any[group_update(rule, options, only_starts) for (options, _) in groups]
+    step = DeviceStep(; resident, widens = takes_float32(rule))
+    try
+        with_temporaries() do
+            postponing() do backlog
+                backlog.before_landing = () -> prepare_landing(step, backlog)
+                for (update!, (options, count)) in zip(updates, groups), _ in 1:count
+                    trace_one!(update!, step, backlog, is_negated(options) && !only_starts)
+                end
+                step.is_traced = true
             end
         end
+    finally
+        is_torn(i) = any(block -> block.written, step.inputs[i])
+        torn = Any[i - 1 for i in (step.done + 1):length(step.inputs) if is_torn(i)]
+        ask(:note_progress, resident, step.done, torn; quiet = true)
+    end
+    return nothing
+end
+
+function prepare_landing(step::DeviceStep, backlog::Backlog)
+    for (unit, changed) in step.unreserved
+        ask(:reserve_state, step.resident, unit, changed, owned_outright(changed))
+    end
+    empty!(step.unreserved)
+    if step.is_traced
+        ask(:check_room, step.resident, peak_bytes(backlog))
+    elseif any(values(step.stateful))
+        ask(:back_up, step.resident, length(step.inputs))
     end
     return nothing
 end
@@ -21,48 +62,68 @@ as_results(list) = map_items(as_result, list)
 # Not inlined, so that no array of the rule's stays on the stack.
 @noinline function trace_one!(
     @nospecialize(update!),
+    step::DeviceStep,
     backlog::Backlog,
-    resident::Object,
-    index::Int,
-    widened::Bool,
     negated::Bool,
-    stateful::IdDict{Type, Bool},
 )
-    items = ask(:outlines, resident, index; receive = as_results, landing = true)::Vector{
-        Any,
-    }
-    array(wide) = from_outline(ntuple(_ -> popfirst!(items), 4)..., wide)
-    x, dx = array(widened), array(widened)
-    negated && (dx = similar(dx) .= .-dx)
-    get!(() -> keeps_state(update!, x, dx), stateful, typeof(x)) ||
-        return (update!(x, dx, nothing); nothing)
-    received = RuleState()
+    unit = length(step.inputs)
+    items = ask(
+        :outlines,
+        step.resident,
+        unit;
+        receive = as_results,
+        landing = true,
+    )::Vector{Any}
+    array(wide) = keep_wide!(from_outline(ntuple(_ -> popfirst!(items), 4)..., wide))
+    x, dx, received = array(step.widens), array(step.widens), RuleState()
+    inputs = last(push!(step.inputs, [block_of(x)]))
     while !isempty(items)
         key, is_array = popfirst!(items), popfirst!(items)
         received[key] = is_array ? array(false) : popfirst!(items)
+        is_array && push!(inputs, block_of(received[key]))
     end
-    changed, removed = state_changes(update!, x, dx, received)
-    map!(for_storing, values(changed))
-    store_afterwards!(backlog, resident, index, changed, removed)
+    negated && (dx = similar(dx) .= .-dx)
+    try
+        if get!(() -> keeps_state(update!, x, dx), step.stateful, typeof(x))
+            changed, removed = state_changes(update!, x, dx, received)
+            map!(for_storing, values(changed))
+        else
+            update!(x, dx, nothing)
+            changed, removed = RuleState(), Any[]
+        end
+        write_back!(x)
+        end_unit!(step, backlog, unit, changed, removed)
+    finally
+        discard!(x)
+        discard!(dx)
+    end
     return nothing
 end
 
-function store_afterwards!(
+function end_unit!(
+    step::DeviceStep,
     backlog::Backlog,
-    resident::Object,
-    index::Int,
+    unit::Int,
     changed::RuleState,
     removed::Vector{Any},
 )
+    any(value -> value isa Union{Operand, Array}, values(changed)) &&
+        push!(step.unreserved, unit => changed)
     blocks = Block[value.block for value in values(changed) if value isa Operand]
     return afterwards!(backlog, blocks) do
-        ask(:store_resident, resident, index, changed, removed, owned_outright(changed))
+        isempty(changed) && isempty(removed) ||
+            ask(:store_resident, step.resident, unit, changed, removed)
+        step.done += 1
     end
 end
 
 for_storing(@nospecialize(value)) = value
 for_storing(a::AbstractArray) = Array(a)
-for_storing(a::AnyTorchArray) = Operand(strided(a))
+
+function for_storing(a::AnyTorchArray)
+    values = strided(a)
+    return Operand(values.claim.narrow === nothing ? values : copy(values)) # as Float32
+end
 
 "The keys of the new arrays that nothing else can reach, which torch need not copy."
 function owned_outright(changed::RuleState)

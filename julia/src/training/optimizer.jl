@@ -5,10 +5,15 @@ function update_rule(@nospecialize(given), names::Tuple)
     value = julia_value(given, "the rule")
     rule, wrap = value isa NoGil ? (value.f, nogil) : (value, identity)
     check_rule(rule, names)
-    step = (groups, staging, is_whole) -> step_all!(rule, wrap, groups, staging, is_whole)
-    on_device = (groups, resident) -> step_on_device!(rule, groups, resident)
+    # From a Julia program, Ctrl-C is Julia's. Python's side holds back Python's signals.
+    step = (args...) -> disable_sigint(() -> step_all!(rule, wrap, args...))
+    on_device = (args...) -> disable_sigint(() -> step_on_device!(rule, args...))
     check = (groups, states) -> checkpoint_fault(rule, groups, states)
-    traits = rule_name(rule), takes_float32(rule), acts_by_element(rule)
+    traits = rule_name(rule),
+        rule_identity(rule),
+        takes_float32(rule),
+        acts_by_element(rule),
+        starts_ahead(rule)
     options = own_options(rule), option_names(rule), option_remarks(rule)
     return traits, options, (step, on_device, check)
 end
@@ -34,28 +39,39 @@ Base.@kwdef mutable struct Step
     const parameters::Object
     const states::Object
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
+    const only_starts::Bool
     position::Int = 0 # of the parameter in hand
+    entered::Int = 0  # the last that the rule was given
+    done::Int = 0
     stored::Int = 0 # bytes of new state so far
     garbage::Int = 0 # bytes of Julia's arrays that became state, of which torch now has copies
 end
 
 """
 `groups` has the options of each group, and how many of the parameters it has. A step that is not
-`is_whole` is one of many in a backward pass, which cannot each afford a full collection.
+`is_whole` is one of many in a backward pass, which cannot each afford a full collection. One that
+`only_starts` makes their first state, and changes no weight.
 """
 function step_all!(
     @nospecialize(rule),
     wrap,
     groups::Vector,
     staging::Object,
+    only_starts::Bool,
     is_whole::Bool,
 )
     parameters, states = ask(:staged_lists, staging; quiet = true)
-    step = Step(; staging, parameters, states)
+    step = Step(; staging, parameters, states, only_starts)
     # All before the first write, so that a wrong option changes nothing.
-    updates = [wrap(group_update(rule, options)) for (options, _) in groups]
-    for (update!, (options, count)) in zip(updates, groups)
-        with_temporaries(() -> step_group!(Ref(update!), step, count, is_negated(options)))
+    updates = [wrap(group_update(rule, options, only_starts)) for (options, _) in groups]
+    try
+        for (update!, (options, count)) in zip(updates, groups)
+            negated = is_negated(options)
+            with_temporaries(() -> step_group!(Ref(update!), step, count, negated))
+        end
+    finally
+        torn = Any[step.done:(step.entered - 1)...]
+        ask(:note_progress, staging, step.done, torn; quiet = true)
     end
     step.garbage >= MIB && collect_copied!(step, is_whole ? "julia_full" : "julia_minor")
     return nothing
@@ -68,10 +84,12 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
         i = step.position += 1
         pair = guarded() do
             end_leases!(scope)
-            negated ? nothing : borrow_briefly(step.parameters, i, scope)
+            negated || step.only_starts ?
+                nothing :
+                borrow_briefly(step.parameters, i, scope)
         end
         if pair === nothing
-            x, dx = ask(
+            x, dx, dtype = ask(
                 :fetch_staged,
                 step.staging,
                 i - 1,
@@ -79,11 +97,14 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
                 receive = as_argument,
                 quiet = true,
             )
-            step_one!(update[], step, x, dx)
+            task_local_storage(:PyBridge_stored, x => dtype) do
+                step_one!(update[], step, x, dx)
+            end
             ask(:write_staged, step.staging, i - 1; quiet = true)
         else
             step_in_place!(update, step, pair.first, pair.second, scope)
         end
+        step.done = i
         step.garbage >= max(16MIB, step.stored ÷ 4) && collect_copied!(step)
     end
     return nothing
@@ -99,12 +120,21 @@ function step_in_place!(update::Ref, step::Step, x, dx, scope::Scope)
     return nothing
 end
 
+"torch's name for the type that the weights `x` are rounded to after the step."
+stored_dtype(x::TorchArray) = something(x.claim.narrow, Operand(x)).block.dtype
+
+function stored_dtype(x::AbstractArray)
+    staged, dtype = get(task_local_storage(), :PyBridge_stored, nothing => nothing)
+    return staged !== nothing && Base.mightalias(staged, x) ? dtype : torch_dtype(eltype(x))
+end
+
 keeps_state(unlocked::NoGil, x, dx) = keeps_state(unlocked.f, x, dx)
 
 function step_one!(update!, step::Step, x, dx)
     types = Tuple{typeof(x), typeof(dx)}
-    get!(() -> keeps_state(update!, x, dx), step.stateful, types) ||
-        return update!(x, dx, nothing)
+    is_stateful = get!(() -> keeps_state(update!, x, dx), step.stateful, types)
+    step.entered = step.position
+    is_stateful || return update!(x, dx, nothing)
     received = RuleState(list_item(step.states, step.position))
     state, removed = state_changes(update!, x, dx, received)
     for value in values(state)

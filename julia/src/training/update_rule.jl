@@ -38,6 +38,12 @@ end
 "Whether `rule` is known to treat each element alike, whatever array it lies in."
 acts_by_element(@nospecialize(rule)) = false
 
+"Whether `rule` can make a parameter's first state before its first step. See `starter`."
+starts_ahead(@nospecialize(rule)) = false
+
+"As `configured`, for a rule that `starts_ahead`: an update that only fills an empty state."
+function starter end
+
 "Why `state`, from a checkpoint, cannot be continued for a parameter like `zeros(T, size)`, or `nothing`."
 state_fault(@nospecialize(rule), state::RuleState, T::Type, size::Dims) = nothing
 
@@ -108,7 +114,7 @@ function check_rule(@nospecialize(rule), names::Tuple)
 end
 
 "`group` is what `Options.for_rule` in `pybridge/_optimizer/options.py` gives."
-function group_update(@nospecialize(rule), group::Tuple)
+function group_update(@nospecialize(rule), group::Tuple, only_starts::Bool = false)
     given, required, _ = group
     names = option_names(rule)
     check_options(rule, required, names)
@@ -116,7 +122,7 @@ function group_update(@nospecialize(rule), group::Tuple)
     for (name, value) in given
         is_taken(name, names) && (options[name] = value isa Handle ? Array(value) : value)
     end
-    return configured(rule, options)
+    return only_starts ? starter(rule, options) : configured(rule, options)
 end
 
 "Whether the rule gets the negated gradient."

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pybridge._hosts.signals import Postponed
+
 _libc: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
 # Linux's numbers for the calls rt_sigtimedwait and tgkill.
@@ -39,20 +41,8 @@ def _actions_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def signals_postponed() -> Iterator[None]:
     """Run Python's handlers after the block, since one that raises would leave Julia half up."""
-    on_main = threading.current_thread() is threading.main_thread()
-    handlers = {
-        n: h for n in signal.valid_signals() if on_main and callable(h := signal.getsignal(n))
-    }
-    arrived: list[tuple[Any, ...]] = []
-    try:
-        with _actions_kept(), contextlib.ExitStack() as stack:
-            for number, handler in handlers.items():
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, lambda *event: arrived.append(event))
-            yield
-    finally:
-        for event in arrived:
-            handlers[event[0]](*event)
+    with Postponed(), _actions_kept():
+        yield
 
 
 def keep_blocking(undo: contextlib.ExitStack) -> None:

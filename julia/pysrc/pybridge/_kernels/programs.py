@@ -13,12 +13,16 @@ import torch
 
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import loops_of
+from pybridge._kernels.operations import function_of
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
+FUSE_FROM = 3  # operations
 _PIECES, _SMALLEST_PIECE = 256, 2**15
+_SCRATCH = 40  # bytes for each element of a piece: five Float64 values at once
 _PACK_UP_TO = 2**12  # elements; copying so few costs less than a call of their own
 
 _HOST = torch.device("cpu")
+_TRUE = torch.tensor(True, device=_HOST)
 _log = logging.getLogger("pybridge")
 _uncompiled: set[str] = set()  # the kinds of device whose compiler has failed
 _NO_ARITHMETIC = ("load", "scalar", "cast", "store", "give")
@@ -37,13 +41,14 @@ class Program:
         self.device = device
         self.written = [int(line[2]) for line in lines if line[0] == "store"]
         self._scalars = [getattr(torch, line[1]) for line in lines if line[0] == "scalar"]
-        self.eager = _function(lines)
+        self.eager = function_of(lines, is_fused=False)
         self._is_worth_fusing = (
-            sum(line[0] not in _NO_ARITHMETIC for line in lines) > 2
+            sum(line[0] not in _NO_ARITHMETIC for line in lines) >= FUSE_FROM
             and "complex" not in text  # Inductor writes no code for those
             and device.type != "meta"
         )
-        self._compiled: Callable[..., bool] | None = None
+        self._lines = lines
+        self._compiled: dict[tuple[bool, ...], Callable[..., bool]] = {}  # by what is aligned
 
     def scalars(self, values: list[Any], device: torch.device) -> list[torch.Tensor]:
         return [
@@ -60,11 +65,16 @@ class Program:
         storages = [x.untyped_storage()._cdata for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
             return False  # torch cannot compile a write to one of two views, at any size
-        if self._compiled is None:
-            self._compiled = _compile(self.eager)
+        # A GPU's kernel assumes that each input is aligned as its first was, which Inductor reads
+        # from the storage offset. Otherwise it runs on a copy, which torch 2.6 and 2.7 then drop.
+        aligned = tuple(x.storage_offset() * x.itemsize % 16 == 0 for x in operands)
+        if any(aligned[i] and operands[i].data_ptr() % 16 for i in self.written):
+            return False
+        if aligned not in self._compiled:
+            self._compiled[aligned] = _compile(function_of(self._lines, is_fused=True))
         try:
             # Detached, or torch would compile again for each rank of their bases.
-            return self._compiled([x.detach() for x in operands], scalars)
+            return self._compiled[aligned]([x.detach() for x in operands], [*scalars, _TRUE])
         except torch._dynamo.exc.TorchDynamoException as error:
             _uncompiled.add(self.device.type)
             _log.warning(
@@ -91,42 +101,6 @@ def _announce() -> None:
     )
 
 
-def _function(lines: list[list[str]]) -> Callable[..., Any]:
-    """``f(operands, scalars)``. torch.fx writes code that drops each value after its last use."""
-    graph = torch.fx.Graph()
-    inputs = {"load": graph.placeholder("operands"), "scalar": graph.placeholder("scalars")}
-    values: list[torch.fx.Node] = []
-    stores, result = [], None
-    for op, dtype, *words in lines:
-        args = [int(word) for word in words]
-        if op == "store":
-            # A value that is an operand's own memory could be overwritten by another store.
-            is_view = lines[args[1]][0] in ("load", "real", "imag")
-            many = sum(line[0] == "store" for line in lines) > 1
-            value = values[args[1]]
-            stores.append(
-                (args[0], graph.call_method("clone", (value,)) if is_view and many else value)
-            )
-        elif op == "give":
-            result = values[args[0]]
-        elif op in (*inputs, "cast"):
-            value = (
-                values[args[0]]
-                if op == "cast"
-                else graph.call_method("__getitem__", (inputs[op], args[0]))
-            )
-            values.append(
-                value if op == "scalar" else graph.call_method("to", (value, getattr(torch, dtype)))
-            )
-        else:
-            values.append(graph.call_function(getattr(torch, op), tuple(values[i] for i in args)))
-    for position, value in stores:
-        target = graph.call_method("__getitem__", (inputs["load"], position))
-        graph.call_method("copy_", (target, value))
-    graph.output(result)
-    return torch.fx.GraphModule(torch.nn.Module(), graph).forward
-
-
 def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
     def fused(operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
         # Where the compiler is turned off, this would otherwise make whole-size temporaries.
@@ -137,10 +111,16 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
 
     # torch keeps compiled versions, and limits their number, for each code object.
     own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
-    compiled = torch.compile(own, dynamic=True)
+    # Inductor would otherwise skip each rounding to half precision, which a rule may depend on.
+    compiled = torch.compile(own, dynamic=True, options={"emulate_precision_casts": True})
     if not torch._dynamo.config.disable:
         _announce()
     return compiled
+
+
+def scratch_bytes(lengths: list[int]) -> int:
+    """Room enough for the unfused pieces of an update of tensors of these lengths."""
+    return _SCRATCH * max(min(sum(lengths), _SMALLEST_PIECE), max(lengths) // _PIECES)
 
 
 def _pieces(operands: list[torch.Tensor], most: int = 0) -> Iterator[list[torch.Tensor]]:

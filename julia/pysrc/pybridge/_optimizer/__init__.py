@@ -1,4 +1,4 @@
-"""A torch optimiser whose update runs in Julia. Julia's side is `optimizer.jl`."""
+"""A torch optimiser whose update runs in Julia."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,12 +9,14 @@ from torch.optim.optimizer import ParamsT
 from pybridge import _gate
 from pybridge._calls import JuliaValue
 from pybridge._errors import JuliaError
+from pybridge._hosts.signals import Postponed
 from pybridge._kernels import shards
 from pybridge._optimizer import checkpoints
 from pybridge._optimizer.in_backward import Hooks
 from pybridge._optimizer.options import Options, check_keywords, required_of
-from pybridge._optimizer.resident import Resident
-from pybridge._optimizer.staging import Staging
+from pybridge._optimizer.spent import Spent
+from pybridge._optimizer.staging import HALF
+from pybridge._optimizer.stepper import PATIENCE, Stepper
 
 
 class JuliaOptimizer(torch.optim.Optimizer):
@@ -28,7 +30,8 @@ class JuliaOptimizer(torch.optim.Optimizer):
         on_device: Whether the rule gets ``TorchArray``s, so that it runs as torch's kernels and
             its state lives where the parameters are. DTensors are always updated that way.
         in_backward: Whether each parameter is updated, and its gradient dropped, as soon as
-            backward has that gradient. Then every backward pass is a step.
+            backward has that gradient. Then every backward pass is a step, and a loop that clips,
+            scales or accumulates gradients raises RuntimeError in its first one.
         **options: Defaults for the groups. A function gets those that it declares as keywords.
             An Optimisers.jl rule has its own fields as options, with torch's names for ``eta``
             (``lr``), ``beta`` (``betas``), ``epsilon`` (``eps``) and ``lambda``
@@ -38,7 +41,10 @@ class JuliaOptimizer(torch.optim.Optimizer):
 
     The state lives in torch tensors. Without `on_device`, parameters that Julia cannot reach are
     copied to the host and back at each step, and their state stays on the host. A rule gets
-    float16 and bfloat16 parameters as Float32, so their state is in float32.
+    float16 and bfloat16 parameters as Float32, so state that it makes like them is in float32.
+
+    Ctrl-C waits for the end of a step. Any other error has a note that says which parameters took
+    the step.
     """
 
     __module__ = "pybridge"
@@ -59,7 +65,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
             )
         if not (isinstance(on_device, bool) and isinstance(in_backward, bool)):
             raise TypeError("on_device and in_backward are each True or False.")
-        self._take_rule(rule, required_of(options))
+        self._stepper = Stepper(self, rule, required_of(options))
         self._on_device = on_device
         self._hooks: Hooks | None = None
         check_keywords(options, self._options.own)
@@ -68,14 +74,12 @@ class JuliaOptimizer(torch.optim.Optimizer):
         if in_backward:
             self._hook_parameters()
 
-    def _take_rule(self, rule: Any, required: tuple[str, ...]) -> None:
-        traits, options, functions = _gate.request("update_rule", rule, required)
-        self._rule, self._options = rule, Options(*options)
-        self._name, self._widens, self._is_elementwise = traits
-        self._step_all, self._step_on_device, self._find_fault = functions
+    @property
+    def _options(self) -> Options:
+        return self._stepper.options
 
     def _hook_parameters(self) -> None:
-        self._hooks = Hooks(self._update_one)
+        self._hooks = Hooks(self._stepper)
         for number, group in enumerate(self.param_groups):
             self._hooks.add(number, group["params"])
 
@@ -84,6 +88,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
             self._options.check(self.defaults | param_group)
             given = list(param_group)  # before torch adds the defaults
         super().add_param_group(param_group)
+        self.param_groups[-1] = self._options.with_hint(param_group)
         self._on_device |= any(map(shards.is_dtensor, param_group["params"]))
         if self._hooks:
             self._hooks.add(len(self.param_groups) - 1, param_group["params"])
@@ -93,63 +98,47 @@ class JuliaOptimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient, after calling `closure` if it is given."""
         loss = None
         if closure is not None:
-            if self._hooks:
-                raise ValueError(
-                    "an in_backward optimiser takes no closure: each backward pass is already a "
-                    "step. Call the closure yourself, or leave out in_backward."
-                )
             with torch.enable_grad():
                 loss = closure()
-        groups = []
-        parameters: list[torch.Tensor] = []
-        for number, group in enumerate(self.param_groups):
-            members = [p for p in group["params"] if p.grad is not None]
-            groups.append((number, len(members)))
-            parameters += members
-        self._update(groups, parameters, is_whole=True)
-        for parameter in parameters if self._hooks else ():
-            parameter.grad = None  # or the next backward pass would use it again
+        self._step()
         return loss
 
-    def _update_one(self, group: int, parameter: torch.Tensor) -> None:
-        self._update([(group, 1)], [parameter], is_whole=False)
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _update(self, counts: list[Any], parameters: list[torch.Tensor], *, is_whole: bool) -> None:
-        """`counts` has each group's number, and how many of `parameters` are in it."""
-        groups = []
-        for number, count in counts:
-            options = self._options.for_rule(self.param_groups[number])
-            if count:
-                self._options.follow(number, options[0])
-            groups.append((options, count))
-        # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
-        torch.autograd.graph.increment_version(parameters)
-        states = [self.state[p] for p in parameters]
-        with torch.no_grad():
-            if self._on_device:
-                resident = Resident(
-                    groups,
-                    parameters,
-                    states,
-                    widens=self._widens,
-                    is_elementwise=self._is_elementwise,
-                )
-                self._step_on_device(resident.groups, resident)
-            else:
-                self._step_all(groups, Staging(parameters, states, self._widens), is_whole)
+    def _step(self) -> None:
+        if self._hooks:
+            self._hooks.check_step()
+        members = {
+            number: [p for p in group["params"] if p.grad is not None]
+            for number, group in enumerate(self.param_groups)
+        }
+        if any(type(p.grad) is Spent for some in members.values() for p in some):
+            raise RuntimeError(
+                "another optimiser, with in_backward=True, has already used these gradients. "
+                "Delete it, and run backward again."
+            )
+        with Postponed(PATIENCE) as signals:
+            try:
+                self._stepper.step(members, signals, is_whole=True)
+            except BaseException as error:
+                self._stepper.explain(error)
+                raise
+            for some in members.values() if self._hooks else ():
+                for parameter in some:
+                    parameter.grad = None  # or the next backward pass would use it again
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's usual entries, with ``format_version``, the ``rule``'s name and the ``shapes``.
+        """torch's usual entries, with ``format_version`` and what says whose state this is.
 
         It holds only tensors and plain values, so it loads with ``weights_only=True``.
         """
         ours = {
             "format_version": checkpoints.FORMAT_VERSION,
-            "rule": self._name,
+            "rule": self._stepper.name,
+            "identity": self._stepper.identity,
+            "dtypes": [checkpoints.dtypes_of(self.state.get(p, {})) for p in self._parameters()],
             "shapes": [list(parameter.shape) for parameter in self._parameters()],
         }
         # As the first of the hooks, so that the user's see all of it.
@@ -160,7 +149,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a `state_dict` of the same kind of rule. A refused one changes nothing."""
         if not isinstance(state_dict, Mapping):
-            checkpoints.check_origin(state_dict, self._name)
+            checkpoints.check_origin(state_dict, self._stepper.name, self._stepper.identity)
         loaded: dict[Any, Any] = {}
 
         # torch would cast the state to the parameter's dtype and share the caller's tensors. So it
@@ -174,6 +163,8 @@ class JuliaOptimizer(torch.optim.Optimizer):
         def put_in(_: Any) -> None:
             self.state.update(loaded)
             self._options.start_anew()
+            if self._hooks:
+                self._hooks.reset()
 
         before = self.state, self.param_groups
         try:
@@ -189,18 +180,34 @@ class JuliaOptimizer(torch.optim.Optimizer):
     def _checked_state(self, saved: Any) -> dict[Any, Any]:
         is_distributed = checkpoints.is_distributed(saved)
         if not is_distributed:
-            checkpoints.check_origin(saved, self._name)
-        states = checkpoints.states_of(saved, self.param_groups)
+            checkpoints.check_origin(saved, self._stepper.name, self._stepper.identity)
+        states, others = checkpoints.states_of(saved, self.param_groups)
         if is_distributed:
             checkpoints.check_keys(states, [self.state.get(p) for p in self._parameters()])
         self._check_with_rule(saved["param_groups"], states)
-        return checkpoints.other_state(saved) | {
-            parameter: {
-                key: _copied(value, parameter, self._on_device) for key, value in state.items()
-            }
-            for parameter, state in zip(self._parameters(), states, strict=True)
-            if state is not None
-        }
+        loaded: dict[Any, Any] = {}
+        dtypes = checkpoints.saved_dtypes(saved, len(states))
+        for parameter, state, chosen in zip(self._parameters(), states, dtypes, strict=True):
+            if is_distributed:
+                chosen = checkpoints.dtypes_of(self.state.get(parameter, {}))
+            if state is not None:
+                loaded[parameter] = {
+                    key: self._copied(value, parameter, chosen.get(key))
+                    for key, value in state.items()
+                }
+        return others | loaded
+
+    def _copied(self, value: Any, parameter: torch.Tensor, chosen: str | None) -> Any:
+        """`chosen` is the type that the rule gave this entry, if that is known."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        if self._on_device or shards.is_dtensor(value):
+            value = shards.placed_like(value.detach(), parameter)
+        reaches = self._on_device or _gate.shares_memory_of(parameter.device)
+        # Half-precision state that the rule did not ask for is from a run that did not widen.
+        widens = self._stepper.widens and parameter.dtype in HALF and value.dtype in HALF
+        dtype = torch.float32 if widens and chosen != str(value.dtype) else value.dtype
+        return value.detach().to(parameter.device if reaches else "cpu", dtype, copy=True)
 
     def _check_with_rule(self, groups: list[dict[str, Any]], states: list[Any]) -> None:
         outlines = [
@@ -212,7 +219,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
             for parameter, state in zip(self._parameters(), states, strict=True)
         ]
         try:
-            fault = self._find_fault([self._options.for_rule(group) for group in groups], outlines)
+            fault = self._stepper.find_fault(list(map(self._options.for_rule, groups)), outlines)
         except JuliaError as error:
             fault = f"the rule refuses its options ({error.message})"
         except ValueError as error:
@@ -223,28 +230,18 @@ class JuliaOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's optimisers, a copy has none of the hooks that were registered."""
         mode = {"on_device": self._on_device, "in_backward": self._hooks is not None}
-        return super().__getstate__() | {"rule": self._rule, **mode}
+        return super().__getstate__() | {"rule": self._stepper.rule, **mode}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "rule" not in state:  # as when torch's load_state_dict calls it
-            super().__setstate__(state)
-            return
-        state = dict(state)
-        self._take_rule(state.pop("rule"), ())
-        self._on_device, self._hooks = state.pop("on_device"), None
-        in_backward = state.pop("in_backward")
+        state, is_copy = dict(state), "rule" in state  # or it is torch's load_state_dict that calls
+        if is_copy:
+            self._stepper = Stepper(self, state.pop("rule"), ())
+            self._on_device, self._hooks = state.pop("on_device"), None
+        in_backward = state.pop("in_backward", False)
         super().__setstate__(state)
+        self.param_groups[:] = map(self._options.with_hint, self.param_groups)
         if in_backward:
             self._hook_parameters()
-
-
-def _copied(value: Any, parameter: torch.Tensor, on_device: bool) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    if on_device or shards.is_dtensor(value):
-        value = shards.placed_like(value.detach(), parameter)
-    reaches = on_device or _gate.shares_memory_of(parameter.device)
-    return value.detach().to(parameter.device if reaches else "cpu", copy=True)
 
 
 def _outline(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Checking all of a JuliaOptimizer's checkpoint, before any of it is loaded."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,16 +15,8 @@ def with_origin(saved: Any, original: Mapping[str, Any]) -> Any:
     """A hook that is written for torch's optimisers may give back only torch's two entries."""
     if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
         return saved
-    lost = ({"format_version", "rule"} & original.keys()) - saved.keys()
+    lost = ({"format_version", "rule", "identity", "dtypes"} & original.keys()) - saved.keys()
     return saved | {key: original[key] for key in lost} if lost else saved
-
-
-def other_state(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What a hook or a subclass keeps in the state under a name, as torch allows."""
-    ids = [index for group in saved["param_groups"] for index in group["params"]]
-    if any(isinstance(index, str) for index in ids):  # then a name is a parameter's
-        return {}
-    return {key: value for key, value in saved["state"].items() if isinstance(key, str)}
 
 
 def is_distributed(saved: Any) -> bool:
@@ -43,7 +36,7 @@ def check_keys(saved: list[Any], ours: list[Any]) -> None:
             raise unfit(f"parameter {index} has the state {sorted(theirs)}, not {sorted(own)}")
 
 
-def check_origin(saved: Any, rule: str) -> None:
+def check_origin(saved: Any, rule: str, identity: str) -> None:
     required = {"format_version", "state", "param_groups", "rule"}
     if not isinstance(saved, Mapping) or not required <= saved.keys():
         raise ValueError(
@@ -60,6 +53,12 @@ def check_origin(saved: Any, rule: str) -> None:
             f"this checkpoint is of the rule {saved['rule']}, not {rule}. "
             "Make the optimiser with the rule that wrote it."
         )
+    if saved.get("identity", identity) != identity:
+        raise ValueError(
+            f"this checkpoint is of the rule {saved['identity']}, not {identity}. Make the "
+            "optimiser with the rule that wrote it. If you have only renamed or edited that rule, "
+            "delete the checkpoint's entry 'identity'."
+        )
 
 
 def unfit(fault: str) -> ValueError:
@@ -69,14 +68,13 @@ def unfit(fault: str) -> ValueError:
     )
 
 
-def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[Any]:
-    """The saved state of each parameter in `groups`, or None for one that has none."""
+def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> tuple[list[Any], Any]:
+    """The saved state of each parameter in `groups`, or None; and the state's other entries."""
     ids = _saved_ids(saved["param_groups"], groups)
     state = saved["state"]
     if not isinstance(state, Mapping):
         raise unfit(f"its state is a {type(state).__name__}, not a dict")
-    others = other_state(saved)
-    state = {key: value for key, value in state.items() if key not in others}
+    state, others = _split(state, ids)
     if strays := state.keys() - set(ids):
         raise unfit(f"it has state for {strays.pop()!r}, which is in no parameter group")
     for index, entries in state.items():
@@ -85,6 +83,10 @@ def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[An
         ):
             raise unfit(f"the state of parameter {index} is not a dict of tensors and plain values")
     states = [state.get(index) for index in ids]
+    dtypes = saved_dtypes(saved, len(ids))
+    for index, entries, known in zip(ids, states, dtypes, strict=True):
+        if others and known and entries is None:
+            raise unfit(f"the state of parameter {index} is gone, or is under another key")
     parameters = [parameter for group in groups for parameter in group["params"]]
     shapes = saved.get("shapes")  # which is optional
     if isinstance(shapes, list):
@@ -93,7 +95,34 @@ def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[An
             held = [list(v.shape) for v in (entries or {}).values() if isinstance(v, torch.Tensor)]
             if held and shape != now and now not in held:  # or it was resized on purpose
                 raise unfit(f"parameter {index} had the shape {shape}, and now has {now}")
-    return states
+    return states, others
+
+
+def _split(state: Mapping[Any, Any], ids: list[Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The parameters' entries, and what a hook or a subclass keeps under a name of its own."""
+    # JSON, and a file that was flattened, have each number as a string.
+    by_text, has_names = {str(i): i for i in ids}, any(isinstance(i, str) for i in ids)
+    own: dict[Any, Any] = {}
+    others = {}
+    for key, value in state.items():
+        if isinstance(key, str) and not has_names and not re.match(r"\d+\b", key):
+            others[key] = value
+        elif own.setdefault(by_text.get(str(key), key), value) is not value:
+            raise unfit(f"it has two states for parameter {key}")
+    return own, others
+
+
+def dtypes_of(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(v.dtype) for key, v in state.items() if isinstance(v, torch.Tensor)}
+
+
+def saved_dtypes(saved: Mapping[str, Any], count: int) -> list[Mapping[str, str]]:
+    """The optional entry, unless a hook has changed the parameters and left it as it was."""
+    dtypes = saved.get("dtypes")
+    fits = isinstance(dtypes, list) and len(dtypes) == count
+    return [
+        x if isinstance(x, Mapping) else {} for x in (dtypes if dtypes and fits else [{}] * count)
+    ]
 
 
 def _saved_ids(saved: Any, groups: list[dict[str, Any]]) -> list[Any]:

@@ -80,6 +80,28 @@ def _as_numbers(value: Any) -> Any:
     return type(value)(map(_as_numbers, value)) if type(value) in (tuple, list) else value
 
 
+class _GroupWithNoRate(dict[str, Any]):
+    """Tells a scheduler's user what to do, where a dict would raise a bare KeyError.
+
+    torch keeps the very dict that it was given, so later changes to that one are taken in too.
+    """
+
+    def __init__(self, given: dict[str, Any], hint: str) -> None:
+        super().__init__(given)
+        self._given, self._seen, self._hint = given, dict(given), hint
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(self._hint if key == "lr" else key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # so that stored files name nothing private
+
+    def take_in_changes(self) -> None:
+        for key, value in self._given.items():
+            if key not in self._seen or self._seen[key] is not value:
+                self[key] = self._seen[key] = value
+
+
 class Options:
     """What one rule makes of options. The arguments are from `update_rule` in `optimizer.jl`.
 
@@ -96,6 +118,22 @@ class Options:
             reason = "the rule has no option of that name."
             self._remarks += [(name, "unused", reason) for name in _AMBIGUOUS if name not in known]
         self._last: dict[tuple[int, str], Any] = {}  # by group and name, at the last step
+
+    def with_hint(self, group: dict[str, Any]) -> dict[str, Any]:
+        """`group`, made to explain itself if it has no rate."""
+        if "lr" in group or isinstance(group, _GroupWithNoRate):
+            return group
+        if self._takes_any or "lr" in self._names:
+            cure = "Pass one, as in JuliaOptimizer(params, rule, lr=1e-3)"
+        elif self.own:
+            cure = "Use a rule that has one eta"
+        else:
+            cure = (
+                "Give the rule the keyword lr, and pass one: JuliaOptimizer(params, rule, lr=1e-3)"
+            )
+        return _GroupWithNoRate(
+            group, f"this JuliaOptimizer has no lr, which schedulers need. {cure}."
+        )
 
     def check(self, group: Mapping[str, Any]) -> None:
         """Refuse what no step could follow."""
@@ -114,6 +152,8 @@ class Options:
 
     def for_rule(self, group: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...], bool]:
         """The options, those that the rule must take, and whether it gets the negated gradient."""
+        if isinstance(group, _GroupWithNoRate):
+            group.take_in_changes()
         options = {}
         for name, value in group.items():
             if name == "param_names" and not (self._takes_any or name in self._names):
@@ -128,6 +168,12 @@ class Options:
         if negated:  # A rule that takes any keyword may or may not heed this one.
             options["maximize"] = False
         return options, required, negated
+
+    def heeded(self, group: Mapping[str, Any]) -> Any:
+        """What in `group` bears on a step, in a form that can be compared later."""
+        options, _, negated = self.for_rule(group)
+        taken = options.keys() if self._takes_any else options.keys() & self._names
+        return negated, {name: list(_items(options[name])) for name in taken}
 
     def remark_on(self, given: Mapping[str, Any]) -> None:
         """Warn, once for each, of what in `given` will not do what it does in torch."""

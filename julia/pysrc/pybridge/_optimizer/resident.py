@@ -1,72 +1,61 @@
 """The parameters that Julia updates as `TorchArray`s, with their state on their own device."""
 
 import collections
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from pybridge._kernels import shards
+from pybridge._kernels.programs import scratch_bytes
 from pybridge._kernels.tensors import outline, outline_of_all
 from pybridge._memory.moving import align, is_dense, is_misaligned
-from pybridge._optimizer.staging import HALF
-
-State = dict[str, Any]
+from pybridge._optimizer.work import State, Work
 
 
-class Resident:
-    """A step's work, as units that Julia traces: each is one parameter, or a bundle of them.
+class Resident(Work):
+    """Each unit, which Julia traces, is one parameter or a bundle of them."""
 
-    Attributes:
-        groups: The options of each group, and how many units it has.
-    """
-
-    def __init__(
-        self,
-        groups: list[tuple[Any, int]],
-        parameters: list[torch.Tensor],
-        states: list[State],
-        *,
-        widens: bool,
-        is_elementwise: bool,
-    ) -> None:
-        self._parameters, self._states = parameters, states
-        self._widens = widens
+    def __init__(self, *work: Any, is_elementwise: bool) -> None:
+        super().__init__(*work)
+        groups, parameters, states = self.groups, self.parameters, self.states
+        self._reserved: dict[tuple[int, str], tuple[torch.Tensor, bool]] = {}
         if any(p.is_cpu and is_dense(p) and is_misaligned(p) for p in parameters):
             align(parameters)
         self.groups = []
-        self._units: list[list[int]] = []
         kinds = _kinds(parameters, states) if is_elementwise else {}
         start = 0
         for options, count in groups:
             units = collections.defaultdict(list)
             for i in range(start, start + count):
                 units[kinds.get(i, i)].append(i)
-            self._units += units.values()
+            self.units += units.values()
             self.groups.append((options, len(units)))
             start += count
 
     def outlines(self, number: int) -> list[Any]:
         """Of the weights, the gradient and the state: each key, then a flag, then its value."""
-        unit = self._units[number]
+        unit = self.units[number]
         if len(unit) == 1:
             weights, gradient, state = self._prepared(unit[0])
             items = [*outline(weights), *outline(gradient)]
         else:
-            parameters: list[Any] = [self._parameters[i] for i in unit]
+            parameters: list[Any] = [self.parameters[i] for i in unit]
             items = [*outline_of_all(parameters), *outline_of_all([p.grad for p in parameters])]
-            state = self._states[unit[0]]
+            state = self.states[unit[0]]
         for key, value in state.items():
             if not isinstance(value, torch.Tensor):
                 items += key, False, value
             elif len(unit) == 1:
                 items += key, True, *outline(value)
             else:
-                items += key, True, *outline_of_all([self._states[i][key] for i in unit])
+                items += key, True, *outline_of_all([self.states[i][key] for i in unit])
         return items
 
     def _prepared(self, index: int) -> tuple[torch.Tensor, torch.Tensor, State]:
-        parameter, state = self._parameters[index], self._states[index]
-        gradient = parameter.grad
+        parameter, state = self.parameters[index], self.states[index]
+        gradient = parameter if self.only_starts else parameter.grad
         assert gradient is not None
         is_sharded = shards.is_dtensor(parameter)
         if is_sharded:
@@ -74,29 +63,54 @@ class Resident:
         elif gradient.layout is not torch.strided or gradient.is_conj() or gradient.is_neg():
             gradient = gradient.to_dense().resolve_conj().resolve_neg()
         for key, value in state.items():
-            if isinstance(value, torch.Tensor):
-                if is_sharded or value.device != parameter.device:
-                    value = state[key] = shards.placed_like(value, parameter)
-                if self._widens and parameter.dtype in HALF and value.dtype in HALF:
-                    state[key] = value.float()
+            if isinstance(value, torch.Tensor) and (is_sharded or value.device != parameter.device):
+                state[key] = shards.placed_like(value, parameter)
         return parameter, gradient, state
 
-    def store(self, number: int, changed: State, removed: list[str], own: list[str]) -> None:
-        """The rule may use an array again, unless its key is in `own`."""
-        unit, start = self._units[number], 0
+    def _parts(self, number: int, changed: State) -> Iterator[tuple[int, str, Any]]:
+        """Each parameter's index, and each key with that parameter's part of its value."""
+        unit, start = self.units[number], 0
         for index in unit:
-            parameter, state = self._parameters[index], self._states[index]
-            for key in removed:
-                del state[key]
+            parameter = self.parameters[index]
             for key, value in changed.items():
-                if isinstance(value, torch.Tensor):
-                    with torch.inference_mode(False):
-                        if len(unit) > 1:
-                            value = value[start : start + parameter.numel()].view(parameter.shape)
-                        value = value if key in own and len(unit) == 1 else value.clone()
-                        value = shards.placed_like(value, parameter)
-                state[key] = value
+                if len(unit) > 1 and isinstance(value, torch.Tensor):
+                    value = value[start : start + parameter.numel()].view(parameter.shape)
+                yield index, key, value
             start += parameter.numel()
+
+    def reserve(self, number: int, changed: State, own: list[str]) -> None:
+        """Allocate new state. The rule may use an array again, unless its key is in `own`."""
+        for index, key, value in self._parts(number, changed):
+            if isinstance(value, torch.Tensor):
+                is_own = key in own and len(self.units[number]) == 1
+                with torch.inference_mode(False):
+                    device = self.parameters[index].device
+                    target = value if is_own else torch.empty_like(value, device=device)
+                self._reserved[index, key] = target, is_own
+
+    def check_room(self, nbytes: int) -> None:
+        """Run out of memory now, if the kernels' own `nbytes` and their scratch would later."""
+        lengths = collections.defaultdict(list)
+        for parameter in self.parameters:
+            if not parameter.is_cpu:  # where an allocation that is not used proves nothing
+                lengths[parameter.device].append(parameter.numel())
+        for device, numbers in lengths.items():
+            torch.empty(nbytes + scratch_bytes(numbers), dtype=torch.uint8, device=device)
+
+    def store(self, number: int, changed: State, removed: list[str]) -> None:
+        for index, key in itertools.product(self.units[number], removed):
+            del self.states[index][key]
+        for index, key, value in self._parts(number, changed):
+            if isinstance(value, torch.Tensor):
+                target, is_own = self._reserved.pop((index, key))
+                with torch.inference_mode(False):
+                    filled = target if is_own else target.copy_(value)
+                    value = shards.placed_like(filled, self.parameters[index])
+            self.states[index][key] = value
+
+    def undo(self) -> tuple[list[int], list[int]]:
+        self._reserved.clear()  # or the error's traceback would hold them
+        return super().undo()
 
 
 def _kinds(parameters: list[torch.Tensor], states: list[State]) -> dict[int, Any]:
@@ -114,7 +128,7 @@ def _kinds(parameters: list[torch.Tensor], states: list[State]) -> dict[int, Any
                 if (owner := owners.setdefault(value.untyped_storage()._cdata, i)) != i:
                     odd |= {i, owner}
                 fits = value.shape == shape and value.device == device and value.is_contiguous()
-                if not fits or value.is_complex() or (key and value.dtype in HALF):
+                if not fits or value.is_complex():
                     odd.add(i)
         if state:  # a first step makes state, which must be each parameter's own
             kinds[i] = device, *kind

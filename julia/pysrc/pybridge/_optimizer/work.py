@@ -1,0 +1,107 @@
+"""What one call into Julia is to update, how far it got, and what to undo if it fails."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from pybridge._kernels.shards import is_dtensor
+
+State = dict[str, Any]
+
+
+class Work:
+    """Julia goes through units in order. Each lists the indices of the parameters that it has.
+
+    Attributes:
+        groups: The options of each group, and how many units it has.
+        is_new: For each parameter, whether this is its first step. Dropping its state then undoes
+            all that the step did, but for a write to the weights.
+        only_starts: Whether the rule only makes their first state. Then they need no gradient.
+        done: How many units have had their whole step. None until Julia has said.
+    """
+
+    def __init__(
+        self,
+        groups: list[tuple[Any, int]],
+        parameters: list[torch.Tensor],
+        states: list[State],
+        is_new: list[bool],
+        only_starts: bool,
+    ) -> None:
+        self.groups, self.parameters, self.states = groups, parameters, states
+        self.is_new, self.only_starts = is_new, only_starts
+        self.units: list[list[int]] = []
+        self.done: int | None = None
+        self._torn: list[int] = []
+        self._backups: dict[int, torch.Tensor] = {}
+        self._backed_up = 0
+
+    def note_progress(self, done: int, torn: list[int]) -> None:
+        """`torn` are the later units that may have been written to."""
+        self.done, self._torn = done, torn
+
+    def back_up(self, count: int) -> None:
+        """Copy the weights of the first `count` units to the host, if this is their first step.
+
+        It is for when they are written before the others' state is made, which may not fit on the
+        device. On the CPU a copy would take the very memory that is short.
+        """
+        for unit in self.units[self._backed_up : count]:
+            for index in unit:
+                weights = self.parameters[index]
+                if (
+                    self.is_new[index]
+                    and not self.states[index]
+                    and weights.device.type not in ("cpu", "meta")
+                ):
+                    self._backups[index] = _own_part(weights).to("cpu")
+        self._backed_up = count
+
+    def is_written_aside(self, index: int) -> bool:
+        """Whether the rule had a copy of these weights."""
+        return False
+
+    def undo(self) -> tuple[list[int], list[int]]:
+        """After a failure: the parameters that stay after the step, and those that may be torn."""
+        for index, backup in self._backups.items():
+            _own_part(self.parameters[index]).copy_(backup)
+        after = itertools.chain(*self.units[: self.done or 0])
+        torn = (i for unit in self._torn for i in self.units[unit])
+        return (
+            [i for i in after if i not in self._backups],
+            [
+                i
+                for i in torn
+                if i not in self._backups
+                and not (self.is_written_aside(i) and (self.is_new[i] or not self.states[i]))
+            ],
+        )
+
+
+def _own_part(weights: Any) -> torch.Tensor:
+    part: torch.Tensor = (weights.to_local() if is_dtensor(weights) else weights).detach()
+    return part
+
+
+def outcome(names: list[Any], after: list[int], torn: list[int]) -> str:
+    """What a failed step left. `after` and `torn` are places in `names`, which has all."""
+    if not after and not torn:
+        return "JuliaOptimizer: this step changed no weight and no state."
+    parts = []
+    if after:
+        parts.append(f"{_listed(names, after)} took this step, with their state")
+    if torn:
+        parts.append(f"{_listed(names, torn)} may have taken a part of it")
+    if len(after) + len(torn) < len(names):
+        parts.append("the others are as before it")
+    return f"JuliaOptimizer: {'; '.join(parts)}. To have all at one step, load a checkpoint."
+
+
+def _listed(names: list[Any], places: list[int]) -> str:
+    """Such as "parameters 0 to 5, 9"."""
+    spans = []
+    for _, pairs in itertools.groupby(enumerate(sorted(places)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (repr(names[place]) for _, place in pairs)
+        spans.append(f"{first} to {rest[-1]}" if rest else first)
+    return f"parameter{'s' * (len(places) > 1)} {', '.join(spans)}"
