@@ -23,7 +23,6 @@ def pytest_addoption(parser):
     parser.addoption("--soak-seed", type=int, default=0, help="for the random operations")
     parser.addoption("--need-gpu", action="store_true", help="stop if torch has no CUDA device")
     parser.addoption("--simulated", action="store_true", help="only the simulated device's tests")
-    parser.addoption("--rules", type=int, help="how many generated rules to run")
 
 
 CAN_SIMULATE = sys.platform == "linux" and shutil.which("g++") and torch.__version__ >= "2.13"

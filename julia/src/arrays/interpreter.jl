@@ -86,7 +86,7 @@ the one for any `Real` stands in. The tests compare the two, for each function t
 """
 function is_arithmetic(@nospecialize(f), args::Vector{Any}, method::Method)
     is_bases = f isa Type ?
-        f <: Union{Complex, Base.IEEEFloat, Integer} || f === AbstractFloat :
+        f <: Union{Complex, AbstractFloat, Integer} :
         Base.moduleroot(parentmodule(typeof(f))) in (Base, LinearAlgebra)
     is_setting(x) = x isa Union{Type, Val, RoundingMode, typeof(^)}
     takes_anything = Tuple{Core.Typeof(f), fill(Any, length(args))...} <: method.sig
@@ -216,6 +216,8 @@ function follow_builtin(@nospecialize(f), args::Vector{Any}, locals::Locals)
         return follow(args[2], Any[x for group in args[3:end] for x in group], locals)
     elseif name === :typeof
         return plain_typeof(only(args))
+    elseif name === :sizeof && holds_traced(only(args))
+        return sizeof(plain_typeof(only(args)))
     elseif name === :isa
         return holds_traced(args[1]) ?
             plain_typeof(args[1]) <: args[2] :

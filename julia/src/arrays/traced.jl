@@ -164,6 +164,15 @@ Base.literal_pow(::typeof(^), x::Traced, ::Val{3}) = x * x * x
 
 Base.isless(x::Traced{T}, y::Traced{T}) where {T} = x < y ||
     !isnan(x) && (isnan(y) || signbit(x) > signbit(y))
+Base.isequal(x::Traced, y::Traced) = isnan(x) ?
+    isnan(y) :
+    x == y && signbit(x) == signbit(y)
+Base.isunordered(x::Traced) = isnan(x)
+Base.minmax(x::Traced{T}, y::Traced{T}) where {T} = (min(x, y), max(x, y))
+Base.ispow2(::Traced) = throw(ArgumentError("`ispow2` needs the bits of an element"))
+Base.exp10(x::Traced) = 10^float(x)
+Base.deg2rad(x::Traced{T}) where {T} = x * deg2rad(one(T))
+Base.rad2deg(x::Traced{T}) where {T} = x * rad2deg(one(T))
 Base.rtoldefault(::Type{Traced{T}}) where {T} = Base.rtoldefault(T)
 
 # torch's sign of NaN is 0, and Julia's `false` times NaN is too.

@@ -1,5 +1,6 @@
 """A traced program as a Python function of torch's operations, each with Julia's meaning."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,34 +17,76 @@ def _minimum(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a == 0) & (b == 0), -(-a - b), torch.minimum(a, b))
 
 
+def _rem(a: Tensor, b: Tensor) -> Tensor:
+    """torch's is NaN where the quotient overflows, so multiples of `b` are taken out first."""
+    factor = 2.0 ** int(0.78 * math.log2(torch.finfo(b.dtype).max))
+    for multiple in (b * factor * factor, b * factor, b):
+        a = torch.fmod(a, multiple)
+    return a
+
+
+def _mod(a: Tensor, b: Tensor) -> Tensor:
+    """Inductor's goes through the quotient, which loses all the digits of a large `a`."""
+    rest = _rem(a, b)
+    wrapped = torch.where((rest > 0) != (b > 0), rest + b, rest)
+    return torch.where(rest == 0, torch.copysign(rest, b), wrapped)
+
+
 def _round_to_bfloat16(a: Tensor) -> Tensor:
-    return a.to(torch.bfloat16).to(a.dtype)
+    """From float32 to float32."""
+    bits = a.view(torch.int32)
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+    return torch.where(a == a, nearest.view(torch.float32), a)
+
+
+def _round_to_float16(a: Tensor) -> Tensor:
+    """From float32 to float32. Adding a large power of two pushes out the bits that must go."""
+    size = a.abs()
+    power = (size.clamp(2.0**-14, 2.0**15).view(torch.int32) & 0x7F800000).view(torch.float32)
+    nearest = (size + power * 2.0**13) - power * 2.0**13
+    return torch.copysign(torch.where(nearest > 65504, math.inf, nearest), a)
 
 
 # For floats, where torch has no function of that name and meaning.
 _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "maximum": _maximum,
     "minimum": _minimum,
+    "fmod": _rem,
+    "remainder": _mod,
     "round_to_bfloat16": _round_to_bfloat16,
 }
 
+# Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.
+NEVER_FUSED = {"expm1", "acosh", "atanh"}
 
-def _detached(value: Tensor, true: Tensor) -> Tensor:
-    """`value`, computed anew. Inductor removes a `clone`, but cannot know that `true` is true."""
+_ROUNDINGS = {"float16": _round_to_float16, "bfloat16": _round_to_bfloat16}
+_NEVER_ROUND = {"load", "scalar", "where", "neg", "abs", "maximum", "minimum"}
+
+
+def _opaque(value: Tensor, true: Tensor) -> Tensor:
+    """`value`, in a form that Inductor cannot see through, as it can through a `clone`."""
     return torch.where(true, value, torch.zeros((), dtype=value.dtype, device=value.device))
 
 
 def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]:
-    """``f(operands, scalars)``. One that `is_fused` takes a last scalar more, which is true.
+    """``f(operands, scalars)``. It computes all its values, and then stores them.
 
-    All values are computed before any is stored. So a value may not be an operand's own memory,
-    which an earlier store could overwrite. torch.fx drops each value after its last use.
+    One that `is_fused` takes one scalar more, which is true, and is proof against three of
+    Inductor's short cuts:
+
+    - It stores an operand itself in place of a copy, though an earlier store has overwritten it.
+    - It joins two casts into one, which skips the rounding between them.
+    - It computes in float32 where half precision is asked for. So that is done here too, with each
+      rounding spelt out. Its option `emulate_precision_casts` misses some in torch 2.6.
     """
-    graph = torch.fx.Graph()
+    graph = torch.fx.Graph()  # whose code drops each value after its last use
     inputs = {"load": graph.placeholder("operands"), "scalar": graph.placeholder("scalars")}
 
     def item(kind: str, position: int) -> torch.fx.Node:
         return graph.call_method("__getitem__", (inputs[kind], position))
+
+    def opaque(value: torch.fx.Node) -> torch.fx.Node:
+        return graph.call_function(_opaque, (value, item("scalar", -1)))
 
     values: list[torch.fx.Node] = []
     stores, result = [], None
@@ -52,21 +95,29 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
         args = [int(word) for word in words]
         if op == "store":
             value = values[args[1]]
-            if many and is_fused:  # where any value may be simplified to an operand
-                value = graph.call_function(_detached, (value, item("scalar", -1)))
+            if is_fused:
+                value = opaque(value)
             elif many and lines[args[1]][0] in ("load", "real", "imag"):
                 value = graph.call_method("clone", (value,))
             stores.append((args[0], value))
-        elif op == "give":
+            continue
+        if op == "give":
             result = values[args[0]]
-        elif op == "scalar":
-            values.append(item(op, args[0]))
-        elif op in ("load", "cast"):
+            continue
+        rounding = _ROUNDINGS.get(dtype) if is_fused else None
+        if op in (*inputs, "cast"):
             value = values[args[0]] if op == "cast" else item(op, args[0])
-            values.append(graph.call_method("to", (value, getattr(torch, dtype))))
+            if is_fused and op == "cast" and lines[args[0]][0] == "cast":
+                value = opaque(value)
+            if rounding or op != "scalar":
+                carried = torch.float32 if rounding else getattr(torch, dtype)
+                value = graph.call_method("to", (value, carried))
         else:
             function = ("float" in dtype and _OF_FLOATS.get(op)) or getattr(torch, op)
-            values.append(graph.call_function(function, tuple(values[i] for i in args)))
+            value = graph.call_function(function, tuple(values[i] for i in args))
+        if rounding and op not in _NEVER_ROUND:
+            value = graph.call_function(rounding, (value,))
+        values.append(value)
     for position, value in stores:
         graph.call_method("copy_", (item("load", position), value))
     graph.output(result)

@@ -13,7 +13,7 @@ import torch
 
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import loops_of
-from pybridge._kernels.operations import function_of
+from pybridge._kernels.operations import NEVER_FUSED, function_of
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
 FUSE_FROM = 3  # operations
@@ -44,6 +44,7 @@ class Program:
         self.eager = function_of(lines, is_fused=False)
         self._is_worth_fusing = (
             sum(line[0] not in _NO_ARITHMETIC for line in lines) >= FUSE_FROM
+            and NEVER_FUSED.isdisjoint(line[0] for line in lines)
             and "complex" not in text  # Inductor writes no code for those
             and device.type != "meta"
         )
@@ -111,8 +112,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
 
     # torch keeps compiled versions, and limits their number, for each code object.
     own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
-    # Inductor would otherwise skip each rounding to half precision, which a rule may depend on.
-    compiled = torch.compile(own, dynamic=True, options={"emulate_precision_casts": True})
+    compiled = torch.compile(own, dynamic=True)
     if not torch._dynamo.config.disable:
         _announce()
     return compiled
