@@ -1,4 +1,4 @@
-"""Runs random rules in every mode of JuliaOptimizer, and compares each with plain Julia on `Array`s.
+"""Runs random rules in every mode of JuliaOptimizer, against plain Julia on `Array`s.
 
 For example: python tests/every_mode.py 0:200 --device sim
 """

@@ -303,3 +303,98 @@ def test_a_gradient_that_the_rule_keeps_is_an_ordinary_handle():
     assert pybridge.stats()["borrowed"] == 1 and total() == 1000
     pybridge.reclaim()
     assert pybridge.stats()["borrowed"] == 0
+
+
+def stepped_once(rule, dtype=torch.float32, **options):
+    weight = torch.zeros(3, dtype=dtype, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = JuliaOptimizer([weight], seval(rule), **options)
+    optimizer.step()
+    return optimizer
+
+
+SUMS = '(x, dx, s) -> (v = get!(() -> zero(x), s, "v"); v .+= dx; x .-= v)'
+SIGNS = SUMS.replace(".-= v", ".-= sign.(v)")
+WRAPPED = "(inner -> (x, dx, s) -> inner(x, dx, s))({})"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (SUMS, SIGNS),
+        (
+            SUMS.replace("(x, dx, s) ->", "sums!(x, dx, s) ="),
+            SUMS.replace("(x, dx, s) ->", "other!(x, dx, s) ="),
+        ),
+        (WRAPPED.format(SUMS), WRAPPED.format(SIGNS)),
+        case(
+            *(f"using Optimisers; MixedPrecision({rule}())" for rule in ("Momentum", "Nesterov")),
+            id="wrapped",
+        ),
+    ],
+)
+def test_another_rules_checkpoint_is_refused_though_its_state_has_the_same_form(first, second):
+    saved, other = stepped_once(first).state_dict(), stepped_once(second)
+    stepped_once(first).load_state_dict(saved)
+    with pytest.raises(ValueError, match=r"is of the rule .* delete the checkpoint's entry"):
+        other.load_state_dict(saved)
+    del saved["identity"]
+    other.load_state_dict(saved)
+
+
+def test_an_anonymous_rule_has_one_identity_in_every_process_and_on_every_julia():
+    """Stored checkpoints hold this text, so it must not change."""
+    rule = """
+    import LinearAlgebra
+    let decay = 0.5
+        function (x, dx, state; lr::Real = 0.1, eps = sqrt(1e-16))
+            v = get!(() -> zero(x), state, "v")
+            @. v = decay * v + dx^2
+            for _ in 1:2
+                map!(x, x, v) do a, b
+                    a - lr * tanh(b) / LinearAlgebra.norm(eps)
+                end
+            end
+        end
+    end"""
+    expected = "an anonymous function that uses * * + - / : ^ get! map! sqrt tanh zero"
+    assert stepped_once(rule).state_dict()["identity"] == expected
+
+
+@pytest.mark.parametrize("key", ["0", "0.v", "weight"])
+def test_state_under_a_key_that_became_a_string_resumes_or_is_refused(key):
+    saved, resumed = stepped_once(SUMS).state_dict(), stepped_once(SUMS)
+    saved["state"] = {key: {"v": torch.full((3,), 5.0)}}
+    if key != "weight":
+        del saved["dtypes"]  # which older checkpoints lack
+    if key == "0":
+        resumed.load_state_dict(saved)
+    else:
+        with pytest.raises(ValueError, match=r"no parameter group|under another key"):
+            resumed.load_state_dict(saved)
+    resumed.step()
+    assert resumed.param_groups[0]["params"][0].tolist() == [-7 if key == "0" else -3] * 3
+
+
+@pytest.mark.parametrize(
+    ("rule", "cure"),
+    [("(x, dx; lr = 1) -> x .-= lr .* dx", "Pass one"), ("(x, dx) -> x .-= dx", "the keyword lr")],
+)
+def test_a_scheduler_with_no_rate_to_change_says_to_pass_one(rule, cure):
+    optimizer = stepped_once(rule)
+    twin = copy.deepcopy(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for each in (stepped_once(rule), optimizer, twin):
+        with pytest.raises(KeyError, match=f"JuliaOptimizer has no lr.*{cure}"):
+            StepLR(each, 1)
+    assert type(copy.deepcopy(twin.param_groups[0])) is dict
+
+
+def test_a_group_that_had_no_rate_still_follows_the_dict_that_it_was_given_as():
+    group = {"params": [weight := torch.zeros(1, requires_grad=True)]}
+    optimizer = JuliaOptimizer([group], seval("(x, dx; lr = 1) -> x .-= lr .* dx"))
+    weight.grad, group["lr"] = torch.ones(1), 4
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = 2
+    optimizer.step()
+    assert weight.item() == -6

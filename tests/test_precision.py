@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from children import need_julia_package, run_warm
+from test_on_device import optimisers
 from torch import nn
 
 from pybridge import JuliaOptimizer, Objective, seval
@@ -88,6 +89,57 @@ def test_a_rule_computes_in_float32(dtype):
     optimizer.load_state_dict(saved)
     optimizer.step()
     torch.testing.assert_close(optimizer.state[weight]["square"], torch.ones(3))
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_state_keeps_the_type_that_the_rule_gave_it(device, on_device):
+    rule = seval("""
+    function (x, dx, state)
+        get!(() -> fill!(similar(x, Float16), 0), state, "narrow") .+= dx
+        state["gradient"] = dx
+        return nothing
+    end""")
+    weight = torch.ones(3, dtype=torch.float16, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = JuliaOptimizer([weight], rule, on_device=on_device)
+    for _ in range(3):
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    expected = {"narrow": torch.full((3,), 3.0).half(), "gradient": torch.ones(3)}
+    torch.testing.assert_close(optimizer.state[weight], expected, check_device=False)
+
+
+@halves
+@pytest.mark.parametrize("on_device", [False, True])
+def test_half_precision_weights_are_rounded_once_when_the_rule_returns(device, on_device, dtype):
+    rule = seval("(x, dx) -> (dx .*= 2f0^20; x .+= 2f0^-20; x .= (sum(x) - 1) .* dx; nothing)")
+    weight = torch.ones(1, dtype=dtype, device=device, requires_grad=True)
+    weight.grad = torch.full_like(weight, 3)
+    JuliaOptimizer([weight], rule, on_device=on_device).step()
+    assert weight.item() == weight.grad.item() == 3
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "code"),
+    [
+        (torch.float16, "O.MixedPrecision(O.Descent(2^-13))"),
+        (torch.bfloat16, "O.MixedPrecision(O.OptimiserChain(O.ClipGrad(9), O.Descent(2^-13)))"),
+        (torch.float32, "O.MixedPrecision(Float64, O.Descent(2^-13))"),
+    ],
+)
+def test_torchs_writes_count_under_mixed_precision(device, on_device, dtype, code):
+    weight = torch.ones(3, dtype=dtype, device=device, requires_grad=True)
+    weight.grad = torch.full_like(weight, 2**-13 if dtype == torch.float32 else 1)
+    optimizer = JuliaOptimizer([weight], optimisers(code), on_device=on_device)
+    for step in range(64):  # Each is too small for the weights' own type.
+        optimizer.step()
+        if step == 31:
+            weight.data[:2] = torch.tensor([0, 0.75])
+    change = weight.grad[0].item() * 2**-13
+    expected = torch.tensor([-32 * change, 0.75 - 32 * change, 1 - 64 * change], dtype=dtype)
+    assert weight.tolist() == expected.tolist() and weight[2] < 1
 
 
 def test_a_rule_that_takes_only_float16_gets_it():

@@ -1,14 +1,12 @@
 module PyBridgeBFloat16sExt
 
-import BFloat16s: BFloat16
+using BFloat16s: BFloat16
 using PyBridge: PyBridge, DLPack
 
 PyBridge.to_python(x::BFloat16, how::PyBridge.Outbound) = PyBridge.to_python(
     Float32(x),
     how,
 )
-
-BFloat16(x::PyBridge.Traced) = PyBridge.Traced{BFloat16}(x)
 
 const DTYPE = DLPack.DLDataType(BFloat16, "bfloat")
 

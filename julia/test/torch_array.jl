@@ -95,6 +95,11 @@ const Z = randn(ComplexF32, 4, 3)
             isnan.(odd) .| isinf.(odd)
             maximum(odd)
             norm(odd)
+            axpby!(2.0f0, one.(odd), 0.0f0, odd)
+            axpy!(0.0f0, odd, one.(odd))
+            (M = odd * odd'; mul!(one.(M), M, M, 0, 2))
+            (M = odd * odd'; mul!(M, one.(M), one.(M), 2, 0))
+            mul!(Float16.(one.(odd)), 1.0f6 .* one.(odd * odd'), 1.0f-6 .* one.(odd))
         end
         @cases (Z, A) begin
             @. Z = 0.9f0 * Z + A * im + abs2(Z) / (sqrt(Z) + 1)
@@ -106,6 +111,7 @@ const Z = randn(ComplexF32, 4, 3)
         @cases (counts,) begin
             counts .= counts .* Int32(2) .- Int32(1)
             counts ./ 2
+            clamp.(counts, 2, 5)
             sum(counts)
         end
     end
@@ -202,20 +208,17 @@ const Z = randn(ComplexF32, 4, 3)
     @testset "what cannot be traced is named, and changes nothing" begin
         a, calls = there(A), Ref(0)
         halve(x) = x > 1.0e-3 ? halve(x / 2) : x
-        exact(x::Float32) = x
-        shrink(x) = x
-        shrink(x::AbstractFloat) = x / 2
+        exact(x::Float64) = x
         for (words, f) in (
                 "scalar indexing" => () -> a[1],
                 "scalar indexing" => () -> (a[1, 1] = 0),
                 "cumsum" => () -> cumsum(a; dims = 1),
                 "svd" => () -> svd(a),
                 "`exact`" => () -> a .= exact.(a),
-                "its argument's type" => () -> map!(x -> shrink(x), a, a),
                 "how long it loops" => () -> a .= halve.(a),
-                "another result each time" => () -> a .+= randn.(),
-                "another result each time" => () -> map!(x -> x + rand(Bool), a, a),
-                "another result each time" => () -> map!(x -> x + (calls[] += 1), a, a),
+                "draw random numbers" => () -> a .+= randn.(),
+                "draw random numbers" => () -> map!(x -> x + rand(Bool), a, a),
+                "may not write" => () -> map!(x -> x + (calls[] += 1), a, a),
                 "DomainError" => () -> map!(x -> x < 0 ? throw(DomainError(x)) : x, a, a),
                 "not every Float32 is a Int64" => () -> similar(a, Int) .= a,
                 "in Julia's memory" => () -> a .+= B,

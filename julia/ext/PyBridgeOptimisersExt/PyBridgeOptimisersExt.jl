@@ -123,6 +123,7 @@ function (update::RuleUpdate)(x, dx, flat)
     x, dx = for_rule(rule, x), for_rule(rule, dx)
     is_new = flat === nothing || isempty(flat)
     state = is_new ? Optimisers.init(rule, x) : restore(flat, "", example_state(rule, x))
+    x isa TorchsMemory || take_in_writes!(rule, state, x) # a GPU package's own array
     state = applied!(rule, state, x, dx)
     flat === nothing || store!(flat, "", state)
     return nothing

@@ -2,16 +2,19 @@
 # them since, as by `load_state_dict`, pruning or clamping. Each element that is no longer its master
 # copy, rounded, has been written, and so replaces it.
 
-function Optimisers.apply!(
-    rule::Optimisers.MixedPrecision,
-    state,
-    x::Union{Borrowed, Widened},
-    dx,
-)
-    master = first(state)
-    dtype = PyBridge.stored_dtype(x isa Widened ? x.parent : x)
-    rounded = get(ROUNDINGS, dtype, Base.Fix1(convert, eltype(x)))
+function take_in_writes!(::Optimisers.MixedPrecision, state, x)
+    master, dtype = first(state), PyBridge.stored_dtype(x isa Widened ? x.parent : x)
+    rounded = get(ROUNDINGS, dtype, Base.Fix1(oftype, zero(eltype(x))))
     master .= newest.(rounded, master, x)
+    return nothing
+end
+
+take_in_writes!(rule, state, x) = nothing
+
+const TorchsMemory = Union{Borrowed, Widened}
+
+function Optimisers.apply!(rule::Optimisers.MixedPrecision, state, x::TorchsMemory, dx)
+    take_in_writes!(rule, state, x)
     return invoke(Optimisers.apply!, Tuple{typeof(rule), Any, Any, Any}, rule, state, x, dx)
 end
 

@@ -47,9 +47,22 @@ function follow(@nospecialize(f), args::Vector{Any}, locals::Locals = Locals())
     body = get(BODIES, types, missing)
     body === missing && (body = BODIES[types] = body_for(f, args, types))
     body === nothing || return follow_body(body, f, args, locals)
-    result = f(args...)
+    result = call_directly(f, args)
     f isa Type && ismutable(result) && push!(locals, result)
     return result isa Type ? plain_type(result) : result
+end
+
+"A traced number that is converted to a plain type stays traced."
+function call_directly(@nospecialize(f), args::Vector{Any})
+    T = f === convert ? first(args) : f
+    is_conversion = T isa DataType &&
+        T <: Number &&
+        T !== Bool &&
+        is_tensor_eltype(T) &&
+        any(holds_traced, args)
+    is_conversion || return f(args...)
+    traced = T <: Complex ? Complex{Traced{real(T)}} : Traced{T}
+    return f === convert ? traced(last(args)) : traced(args...)
 end
 
 function body_for(@nospecialize(f), args::Vector{Any}, @nospecialize(types))
@@ -61,7 +74,7 @@ function body_for(@nospecialize(f), args::Vector{Any}, @nospecialize(types))
     if plain === types
         effects = Base.infer_effects(f, argument_types)
         Core.Compiler.is_effect_free(effects) && return nothing
-    elseif is_arithmetic(f, args, method)
+    elseif is_arithmetic(f, args, method) || f === Base.vect
         return nothing
     end
     code = Base.hasgenerator(method) ?
@@ -196,16 +209,12 @@ end
 # Julia's built-in functions
 
 "Those that only pass a value on, whatever it is."
-const CARRIERS = (
-    :tuple,
-    :svec,
-    :getfield,
-    :setfield!,
-    :nfields,
-    :isdefined,
-    :ifelse,
-    :throw,
-)
+const CARRIERS = Symbol.(split(
+    """
+    tuple svec getfield nfields isdefined ifelse throw
+    arrayref arraylen arraysize memoryrefnew memoryrefget memoryrefoffset
+    """,
+))
 
 "Those that write or run other code, apart from the ones whose names end in `!`."
 const IMPURE = r"!$|arrayset|pointerset|atomic_|llvmcall|invoke|_call_|finalizer"
