@@ -105,7 +105,7 @@ def test_distilgpt2_is_fine_tuned_to_torchs_losses_in_each_mode(accelerator, tmp
             loss.backward()
             optimizer.step()
             found.append(loss.item())
-        return [*found, language.loss(model.eval(), text.batch(0))[0].item()]
+        return [*found, language.loss(model, text.batch(0))[0].item()]
 
     expected = losses(lambda parameters: torch.optim.AdamW(parameters, lr=5e-5))
     assert expected[-1] < expected[0] - 0.5

@@ -268,6 +268,8 @@ def test_an_eager_update_has_no_whole_temporaries(device):
 def test_one_kernel_serves_every_rate_step_and_size(device):
     from torch._dynamo.utils import counters
 
+    if device == "sim":
+        pytest.skip("Inductor writes no code for the simulated device")
     sizes = COMPILE_FROM, (300, 301), (3, 5, 7), 9
     parameters, reference = with_gradients(device, *sizes), with_gradients(device, *sizes)
     ours = JuliaOptimizer(parameters, adamw(), on_device=True, lr=0.1)

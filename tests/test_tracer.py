@@ -78,6 +78,7 @@ def inside():
         "g -> abs(convert(ComplexF64, g) + ComplexF32(g, 1))",
         "g -> clamp(round(g; digits = 1), -1, 1)",
         "g -> rate * g",
+        "g -> cospi(rate) * rate^3 * log(rate) * g",
         'g -> options["lr"] * g + get(options, "decay", 0.5)',
         "let r = Ref(3), v = [1.0, 2.0]; g -> r[] * g + v[2] end",
         "g -> evalpoly(g, (1, 0, 0.5f0))",

@@ -31,7 +31,7 @@ function functions(count)
         arguments = Any[ones(Float32, count)...]
         PyBridge.is_arithmetic(f, arguments, which(f, types)) && push!(found, f)
     end
-    return found
+    return unique!(found)
 end
 
 as_number(result) = result isa Tuple ? last(result) : result

@@ -233,7 +233,7 @@ const Z = randn(ComplexF32, 4, 3)
         @test_throws BoundsError view(a, 5, :)
         @test_throws ReadOnlyError TorchArray(lend(a).expand(2, 3, 4)) .+= 1
         @test_throws "not a Julia Int" TorchArray(1)
-        @test_throws "ordinary dense" TorchArray(lend(a).to_sparse())
+        @test_throws "ordinary dense" TorchArray(lend(a).cpu().to_sparse())
     end
 
     @testset "a waiting write lands before Python looks" begin

@@ -71,12 +71,10 @@ function body_for(@nospecialize(f), args::Vector{Any}, @nospecialize(types))
     direct !== nothing && is_ours(direct.method) && return nothing
     found = @something Base._which(plain; raise = false) throw(MethodError(f, (args...,)))
     (; method, sparams) = found
-    if plain === types
-        effects = Base.infer_effects(f, argument_types)
-        Core.Compiler.is_effect_free(effects) && return nothing
-    elseif is_arithmetic(f, args, method) || f === Base.vect
+    (is_arithmetic(f, args, method) || f === Base.vect) && return nothing
+    plain === types &&
+        Core.Compiler.is_effect_free(Base.infer_effects(f, argument_types)) &&
         return nothing
-    end
     code = Base.hasgenerator(method) ?
         only(code_lowered(f, argument_types)) :
         Base.uncompressed_ast(method)
@@ -103,7 +101,8 @@ function is_arithmetic(@nospecialize(f), args::Vector{Any}, method::Method)
         Base.moduleroot(parentmodule(typeof(f))) in (Base, LinearAlgebra)
     is_setting(x) = x isa Union{Type, Val, RoundingMode, typeof(^)}
     takes_anything = Tuple{Core.Typeof(f), fill(Any, length(args))...} <: method.sig
-    return is_bases && !takes_anything && all(x -> is_number(x) || is_setting(x), args)
+    takes_numbers = any(is_number, args) && all(x -> is_number(x) || is_setting(x), args)
+    return is_bases && takes_numbers && !takes_anything
 end
 
 # Methods

@@ -155,7 +155,7 @@ Base.:/(x::Traced{T}, y::Traced{T}) where {T} = record(:div, float(T), float(x),
 Base.:-(x::Traced{T}) where {T} = record(:neg, T, x)
 Base.abs(x::Traced{T}) where {T} = record(:abs, T, x)
 Base.fma(x::Traced{T}, y::Traced{T}, z::Traced{T}) where {T} = x * y + z
-Base.cbrt(x::Traced{T}) where {T} = copysign(abs(x)^(one(T) / 3), x)
+Base.cbrt(x::Traced) = oftype(float(x), copysign(abs(Float64(x))^(1 / 3), Float64(x)))
 Base.:^(x::Traced{T}, n::Integer) where {T} = T <: Integer ?
     Base.power_by_squaring(x, n) :
     x^T(n)

@@ -68,7 +68,9 @@ def unfit(fault: str) -> ValueError:
     )
 
 
-def states_of(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> tuple[list[Any], Any]:
+def states_of(
+    saved: Mapping[str, Any], groups: list[dict[str, Any]]
+) -> tuple[list[Any], dict[str, Any]]:
     """The saved state of each parameter in `groups`, or None; and the state's other entries."""
     ids = _saved_ids(saved["param_groups"], groups)
     state = saved["state"]

@@ -63,7 +63,7 @@ class Hooks:
                     "Hugging Face's Trainer, accumulate_grad_batches=1 for Lightning), or leave "
                     "out in_backward.",
                 )
-            if not all(_is_marked(p) and not p.grad.record.is_zeroed for p in self._spent):
+            if not all(_is_marked(p) and not left.is_zeroed for p, left in self._spent.items()):
                 raise refusal(
                     "it was too late to zero or replace a gradient before step()",
                     "Freeze that parameter with requires_grad_(False), or leave out in_backward.",
@@ -110,9 +110,7 @@ class Hooks:
             self._stepper.forget(p for p in started if p not in self._spent)
             if error is not None:
                 self._stepper.explain(error, earlier=self._spent)
-            for parameter, record in self._spent.items():
-                if parameter.grad is None:
-                    parameter.grad = Spent(parameter.shape, parameter.device, record)
+            _mark(self._spent)
             self._versions = [p._version for p in self._spent]
 
         current.ending.push(end)
@@ -123,9 +121,15 @@ def _is_marked(parameter: Any) -> bool:
     return isinstance(parameter.grad, Spent)
 
 
-def _take_markers(parameters: Any) -> list[tuple[torch.Tensor, Any]]:
-    taken = [(p, p.grad) for p in parameters if _is_marked(p)]
-    for parameter, _ in taken:
+def _mark(spent: dict[torch.Tensor, Record]) -> None:
+    for parameter, record in spent.items():
+        if parameter.grad is None:
+            parameter.grad = Spent(parameter, record, dtype=getattr(parameter, "grad_dtype", None))
+
+
+def _take_markers(spent: dict[torch.Tensor, Record]) -> dict[torch.Tensor, Record]:
+    taken = {parameter: record for parameter, record in spent.items() if _is_marked(parameter)}
+    for parameter in taken:
         parameter.grad = None
     return taken
 
@@ -181,9 +185,7 @@ def _run_backward(engine: Callable[..., Any], *args: Any, **options: Any) -> Any
     finally:
         _thread.current = None
         for hooks in taken.keys() - current.hooks:
-            for parameter, marker in taken[hooks]:
-                if parameter.grad is None:
-                    parameter.grad = marker
+            _mark(taken[hooks])
 
 
 def _on_gradient(hooks: "weakref.ref[Hooks]", group: int, parameter: torch.Tensor) -> None:

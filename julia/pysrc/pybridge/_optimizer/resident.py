@@ -90,6 +90,8 @@ class Resident(Work):
 
     def check_room(self, nbytes: int) -> None:
         """Run out of memory now, if the kernels' own `nbytes` and their scratch would later."""
+        if not nbytes and len(self.parameters) == 1:  # Its first piece would fail before it wrote.
+            return
         lengths = collections.defaultdict(list)
         for parameter in self.parameters:
             if not parameter.is_cpu:  # where an allocation that is not used proves nothing

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _NORMS = {aten.linalg_vector_norm, aten.norm, aten._foreach_norm}
 _SCALINGS = {aten.mul_, aten.div_, aten._foreach_mul_, aten._foreach_div_}
 _ZEROINGS = {aten.zero_, aten._foreach_zero_}
-_ALIASES = {aten.detach, aten.alias}
+_MOVES = {aten.detach, aten.alias, aten._to_copy}
 
 _CLIPPING = (
     "Turn clipping off (max_grad_norm=0 for Hugging Face's Trainer, gradient_clip_val=None for "
@@ -36,47 +36,49 @@ def refusal(what: str, cure: str) -> RuntimeError:
 
 @dataclasses.dataclass
 class Record:
-    """What is left of a gradient. A marker shares it with its `.data` and its `detach()`."""
+    """What is left of a gradient. A marker shares it with its `.data`, and with its `.to(...)`."""
 
-    dtype: torch.dtype
     norm: torch.Tensor
     is_zeroed: bool = False
 
     @classmethod
     def of(cls, gradient: torch.Tensor) -> Self:
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient
-        return cls(gradient.dtype, torch.linalg.vector_norm(values))
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient.to_dense()
+        return cls(torch.linalg.vector_norm(values))
 
 
 class Spent(torch.Tensor):
     record: Record
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, shape: torch.Size, device: torch.device, record: Record) -> "Spent":
+    def __new__(cls, like: torch.Tensor, record: Record, **changes: Any) -> "Spent":
+        """`changes` may have another dtype or device."""
+        dtype, device = changes.get("dtype") or like.dtype, changes.get("device") or like.device
         marker: Spent = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides=[0] * len(shape), dtype=record.dtype, device=device
+            cls, like.shape, strides=[0] * like.ndim, dtype=dtype, device=device
         )
         marker.record = record
         return marker
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a gradient of shape {list(self.shape)} that in_backward has used and freed>"
 
     def __deepcopy__(self, memo: Any) -> None:
         return None
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         op, first, kwargs = func.overloadpacket, args[0], kwargs or {}
         members = first if isinstance(first, list) else [first]
         others = tree_leaves(args[1:])
-        if op in _ALIASES:
-            return Spent(first.shape, first.device, first.record)
-        if op is aten._to_copy:  # as by `model.to`
-            record = dataclasses.replace(first.record, dtype=kwargs.get("dtype") or first.dtype)
-            return Spent(first.shape, kwargs.get("device") or first.device, record)
+        if op in _MOVES:
+            return Spent(first, first.record, **kwargs)
+        if op is aten._has_compatible_shallow_copy_type:  # which `model.to` asks on some devices
+            return type(first) is type(args[1]) and first.device == args[1].device
         if op in _ZEROINGS:
             for member in members:
                 if isinstance(member, Spent):
@@ -139,7 +141,8 @@ class Measured(torch.Tensor):
 
 def _norm(gradient: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     if not isinstance(gradient, Spent):
-        return torch.linalg.vector_norm(gradient, dtype=dtype)
+        ordinary: torch.Tensor = torch.linalg.vector_norm(gradient, dtype=dtype)
+        return ordinary
     norm: Any = gradient.record.norm
     whole: torch.Tensor = norm.full_tensor() if is_dtensor(norm) else norm
     copy = whole.to(gradient.device, dtype or gradient.dtype.to_real(), copy=True)

@@ -59,8 +59,8 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def start_all(self, signals: Postponed) -> list[torch.Tensor]:
-        """Before a backward pass updates any. Returns those that it may have given state."""
-        if not self._starts_ahead:
+        """Before the first backward pass updates any. Returns those that it has given state."""
+        if not self._starts_ahead or any(self._optimizer.state.values()):
             return []
         members = {
             number: [p for p in group["params"] if p.requires_grad]

@@ -64,7 +64,7 @@ class Work:
 
     def undo(self) -> tuple[list[int], list[int]]:
         """After a failure: the parameters that stay after the step, and those that may be torn."""
-        for index, backup in self._backups.items():
+        for index, backup in reversed(self._backups.items()):  # Two may share their memory.
             _own_part(self.parameters[index]).copy_(backup)
         after = itertools.chain(*self.units[: self.done or 0])
         torn = (i for unit in self._torn for i in self.units[unit])
