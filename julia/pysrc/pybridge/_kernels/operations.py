@@ -32,20 +32,30 @@ def _mod(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(rest == 0, torch.copysign(rest, b), wrapped)
 
 
-def _round_to_bfloat16(a: Tensor) -> Tensor:
-    """From float32 to float32."""
-    bits = a.view(torch.int32)
-    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-    return torch.where(a == a, nearest.view(torch.float32), a)
+def _rounding(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Rounds float32 to the nearest value of `dtype`, by adding a large number and taking it away.
+
+    Inductor cannot vectorise a form that works on bits. Each product here is exact, so a GPU may
+    join it to the sum that follows.
+    """
+    info = torch.finfo(dtype)
+    shift, tiny = info.eps * 2**23, info.tiny
+    overflow = info.max + 2 ** math.floor(math.log2(info.max)) * info.eps / 2
+
+    def rounded(a: Tensor) -> Tensor:
+        size = a.abs()
+        small = torch.where(size > 1, a * 2.0**-32, a)  # or `large` could overflow
+        large = small + small * shift
+        normal = large - (large - small)
+        normal = torch.where(size > 1, normal * 2.0**32, normal)
+        nearest = torch.where(size < tiny, (a + 1.5 * tiny * shift) - 1.5 * tiny * shift, normal)
+        nearest = torch.where(nearest == 0, a * 0.0, nearest)  # with its sign
+        return torch.where(size >= overflow, a * math.inf, nearest)
+
+    return rounded
 
 
-def _round_to_float16(a: Tensor) -> Tensor:
-    """From float32 to float32. Adding a large power of two pushes out the bits that must go."""
-    size = a.abs()
-    power = (size.clamp(2.0**-14, 2.0**15).view(torch.int32) & 0x7F800000).view(torch.float32)
-    nearest = (size + power * 2.0**13) - power * 2.0**13
-    return torch.copysign(torch.where(nearest > 65504, math.inf, nearest), a)
-
+_ROUNDINGS = {name: _rounding(getattr(torch, name)) for name in ("float16", "bfloat16")}
 
 # For floats, where torch has no function of that name and meaning.
 _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
@@ -53,13 +63,11 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "minimum": _minimum,
     "fmod": _rem,
     "remainder": _mod,
-    "round_to_bfloat16": _round_to_bfloat16,
 }
 
 # Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.
 NEVER_FUSED = {"expm1", "acosh", "atanh"}
 
-_ROUNDINGS = {"float16": _round_to_float16, "bfloat16": _round_to_bfloat16}
 _NEVER_ROUND = {"load", "scalar", "where", "neg", "abs", "maximum", "minimum"}
 
 
@@ -88,6 +96,12 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
     def opaque(value: torch.fx.Node) -> torch.fx.Node:
         return graph.call_function(_opaque, (value, item("scalar", -1)))
 
+    def rounded(value: torch.fx.Node, dtype: str) -> torch.fx.Node:
+        # Written into the graph. From a closure, each number would become an input of the kernel.
+        proxy: Any = torch.fx.Proxy(value, torch.fx.proxy.GraphAppendingTracer(graph))
+        result: Any = _ROUNDINGS[dtype](proxy)
+        return result.node  # type: ignore[no-any-return]
+
     values: list[torch.fx.Node] = []
     stores, result = [], None
     many = sum(line[0] == "store" for line in lines) > 1
@@ -104,19 +118,21 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
         if op == "give":
             result = values[args[0]]
             continue
-        rounding = _ROUNDINGS.get(dtype) if is_fused else None
+        is_carried = is_fused and dtype in _ROUNDINGS  # in float32
         if op in (*inputs, "cast"):
             value = values[args[0]] if op == "cast" else item(op, args[0])
             if is_fused and op == "cast" and lines[args[0]][0] == "cast":
                 value = opaque(value)
-            if rounding or op != "scalar":
-                carried = torch.float32 if rounding else getattr(torch, dtype)
+            if is_carried or op != "scalar":
+                carried = torch.float32 if is_carried else getattr(torch, dtype)
                 value = graph.call_method("to", (value, carried))
+        elif op == "round_to_bfloat16":
+            value = rounded(values[args[0]], "bfloat16")
         else:
             function = ("float" in dtype and _OF_FLOATS.get(op)) or getattr(torch, op)
             value = graph.call_function(function, tuple(values[i] for i in args))
-        if rounding and op not in _NEVER_ROUND:
-            value = graph.call_function(rounding, (value,))
+        if is_carried and op not in _NEVER_ROUND:
+            value = rounded(value, dtype)
         values.append(value)
     for position, value in stores:
         graph.call_method("copy_", (item("load", position), value))
