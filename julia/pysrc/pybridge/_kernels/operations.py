@@ -76,6 +76,14 @@ def _opaque(value: Tensor, true: Tensor) -> Tensor:
     return torch.where(true, value, torch.zeros((), dtype=value.dtype, device=value.device))
 
 
+def _may_be_an_operand(lines: list[list[str]], number: int) -> bool:
+    """Whether a value comes from an operand by functions of one argument, which may do nothing."""
+    op, _, *args = lines[number]
+    if op in ("load", "scalar"):
+        return op == "load"
+    return len(args) == 1 and _may_be_an_operand(lines, int(args[0]))
+
+
 def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]:
     """``f(operands, scalars)``. It computes all its values, and then stores them.
 
@@ -109,10 +117,8 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
         args = [int(word) for word in words]
         if op == "store":
             value = values[args[1]]
-            if is_fused:
-                value = opaque(value)
-            elif many and lines[args[1]][0] in ("load", "real", "imag"):
-                value = graph.call_method("clone", (value,))
+            if many and _may_be_an_operand(lines, args[1]):
+                value = opaque(value) if is_fused else graph.call_method("clone", (value,))
             stores.append((args[0], value))
             continue
         if op == "give":
