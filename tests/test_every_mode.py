@@ -11,7 +11,6 @@ from test_on_device import adamw
 
 import pybridge
 from pybridge import JuliaOptimizer, seval
-from pybridge._kernels import operations
 
 MODES = [
     {"on_device": on_device, "in_backward": in_backward}
@@ -114,15 +113,3 @@ def test_distilgpt2_is_fine_tuned_to_torchs_losses_in_each_mode(accelerator, tmp
         found = losses(lambda parameters: JuliaOptimizer(parameters, adamw(), lr=5e-5, **mode))  # noqa: B023
         print(mode, max(abs(a - b) for a, b in zip(found, expected, strict=True)))
         assert found == pytest.approx(expected, abs=1e-4, rel=0)
-
-
-@pytest.mark.no_julia
-@pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_a_fused_kernels_rounding_is_torchs(name):
-    """Each value that matters is a tie between two of the type's own, or lies beside one."""
-    upper = torch.arange(-(2**19), 2**19, dtype=torch.int32) << 12
-    for last_bits in (0, 1, 0xFFF):
-        values = (upper | last_bits).view(torch.float32)
-        found, expected = operations._ROUNDINGS[name](values), values.to(getattr(torch, name))
-        torch.testing.assert_close(found, expected.float(), rtol=0, atol=0, equal_nan=True)
-        assert (found.signbit() == expected.signbit())[~values.isnan()].all()

@@ -32,30 +32,9 @@ def _mod(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(rest == 0, torch.copysign(rest, b), wrapped)
 
 
-def _rounding(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Rounds float32 to the nearest value of `dtype`, by adding a large number and taking it away.
+def _round_to_bfloat16(a: Tensor) -> Tensor:
+    return a.to(torch.bfloat16).to(a.dtype)
 
-    Inductor cannot vectorise a form that works on bits. Each product here is exact, so a GPU may
-    join it to the sum that follows.
-    """
-    info = torch.finfo(dtype)
-    shift, tiny = info.eps * 2**23, info.tiny
-    overflow = info.max + 2 ** math.floor(math.log2(info.max)) * info.eps / 2
-
-    def rounded(a: Tensor) -> Tensor:
-        size = a.abs()
-        small = torch.where(size > 1, a * 2.0**-32, a)  # or `large` could overflow
-        large = small + small * shift
-        normal = large - (large - small)
-        normal = torch.where(size > 1, normal * 2.0**32, normal)
-        nearest = torch.where(size < tiny, (a + 1.5 * tiny * shift) - 1.5 * tiny * shift, normal)
-        nearest = torch.where(nearest == 0, a * 0.0, nearest)  # with its sign
-        return torch.where(size >= overflow, a * math.inf, nearest)
-
-    return rounded
-
-
-_ROUNDINGS = {name: _rounding(getattr(torch, name)) for name in ("float16", "bfloat16")}
 
 # For floats, where torch has no function of that name and meaning.
 _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
@@ -63,12 +42,11 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "minimum": _minimum,
     "fmod": _rem,
     "remainder": _mod,
+    "round_to_bfloat16": _round_to_bfloat16,
 }
 
 # Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.
 NEVER_FUSED = {"expm1", "acosh", "atanh"}
-
-_NEVER_ROUND = {"load", "scalar", "where", "neg", "abs", "maximum", "minimum"}
 
 
 def _opaque(value: Tensor, true: Tensor) -> Tensor:
@@ -87,13 +65,9 @@ def _may_be_an_operand(lines: list[list[str]], number: int) -> bool:
 def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]:
     """``f(operands, scalars)``. It computes all its values, and then stores them.
 
-    One that `is_fused` takes one scalar more, which is true, and is proof against three of
-    Inductor's short cuts:
-
-    - It stores an operand itself in place of a copy, though an earlier store has overwritten it.
-    - It joins two casts into one, which skips the rounding between them.
-    - It computes in float32 where half precision is asked for. So that is done here too, with each
-      rounding spelt out. Its option `emulate_precision_casts` misses some in torch 2.6.
+    One that `is_fused` takes one scalar more, which is true. With it, two of Inductor's short cuts
+    are barred. It would store an operand itself in place of a copy, though an earlier store had
+    overwritten it. And it would join two casts into one, and skip the rounding between them.
     """
     graph = torch.fx.Graph()  # whose code drops each value after its last use
     inputs = {"load": graph.placeholder("operands"), "scalar": graph.placeholder("scalars")}
@@ -103,12 +77,6 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
 
     def opaque(value: torch.fx.Node) -> torch.fx.Node:
         return graph.call_function(_opaque, (value, item("scalar", -1)))
-
-    def rounded(value: torch.fx.Node, dtype: str) -> torch.fx.Node:
-        # Written into the graph. From a closure, each number would become an input of the kernel.
-        proxy: Any = torch.fx.Proxy(value, torch.fx.proxy.GraphAppendingTracer(graph))
-        result: Any = _ROUNDINGS[dtype](proxy)
-        return result.node  # type: ignore[no-any-return]
 
     values: list[torch.fx.Node] = []
     stores, result = [], None
@@ -124,21 +92,16 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
         if op == "give":
             result = values[args[0]]
             continue
-        is_carried = is_fused and dtype in _ROUNDINGS  # in float32
-        if op in (*inputs, "cast"):
+        if op == "scalar":
+            value = item(op, args[0])
+        elif op in ("load", "cast"):
             value = values[args[0]] if op == "cast" else item(op, args[0])
             if is_fused and op == "cast" and lines[args[0]][0] == "cast":
                 value = opaque(value)
-            if is_carried or op != "scalar":
-                carried = torch.float32 if is_carried else getattr(torch, dtype)
-                value = graph.call_method("to", (value, carried))
-        elif op == "round_to_bfloat16":
-            value = rounded(values[args[0]], "bfloat16")
+            value = graph.call_method("to", (value, getattr(torch, dtype)))
         else:
             function = ("float" in dtype and _OF_FLOATS.get(op)) or getattr(torch, op)
             value = graph.call_function(function, tuple(values[i] for i in args))
-        if is_carried and op not in _NEVER_ROUND:
-            value = rounded(value, dtype)
         values.append(value)
     for position, value in stores:
         graph.call_method("copy_", (item("load", position), value))

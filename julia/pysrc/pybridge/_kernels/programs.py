@@ -48,6 +48,9 @@ class Program:
             and "complex" not in text  # Inductor writes no code for those
             and device.type != "meta"
         )
+        self._rounds_to_half = any(
+            "float16" in op + dtype for op, dtype, *_ in lines if op not in ("load", "scalar")
+        )
         self._lines = lines
         self._compiled: dict[tuple[bool, ...], Callable[..., bool]] = {}  # by what is aligned
 
@@ -66,6 +69,11 @@ class Program:
         storages = [x.untyped_storage()._cdata for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
             return False  # torch cannot compile a write to one of two views, at any size
+        if self._rounds_to_half and not _compiler_rounds(self.device):
+            return False
+        return self.run_compiled(operands, scalars)
+
+    def run_compiled(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
         # A GPU's kernel assumes that each input is aligned as its first was, which Inductor reads
         # from the storage offset. Otherwise it runs on a copy, which torch 2.6 and 2.7 then drop.
         aligned = tuple(x.storage_offset() * x.itemsize % 16 == 0 for x in operands)
@@ -94,6 +102,25 @@ def _is_flat(operands: list[torch.Tensor], least: int) -> bool:
 _program = functools.lru_cache(maxsize=1024)(Program)
 
 
+# From operand 0: a square in float16, and a rounding to bfloat16.
+_ROUNDINGS = """load float32 0
+cast float16 0
+mul float16 1 1
+cast float32 2
+round_to_bfloat16 float32 0
+store - 1 3
+store - 2 4"""
+
+
+@functools.cache
+def _compiler_rounds(device: torch.device) -> bool:
+    """Whether kernels keep each rounding to half precision. torch 2.6 drops some regardless."""
+    program, x = Program(_ROUNDINGS, device), torch.linspace(1, 2, 100, device=device)
+    fused, eager = ([x, torch.empty_like(x), torch.empty_like(x)] for _ in range(2))
+    program.eager(eager, [])
+    return program.run_compiled(fused, []) and all(map(torch.equal, fused, eager))
+
+
 @functools.cache
 def _announce() -> None:
     _log.warning(
@@ -112,7 +139,8 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
 
     # torch keeps compiled versions, and limits their number, for each code object.
     own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
-    compiled = torch.compile(own, dynamic=True)
+    # Inductor would otherwise skip each rounding to half precision, which a rule may depend on.
+    compiled = torch.compile(own, dynamic=True, options={"emulate_precision_casts": True})
     if not torch._dynamo.config.disable:
         _announce()
     return compiled
