@@ -11,6 +11,7 @@ from test_on_device import adamw
 
 import pybridge
 from pybridge import JuliaOptimizer, seval
+from pybridge._kernels import programs
 
 MODES = [
     {"on_device": on_device, "in_backward": in_backward}
@@ -76,15 +77,14 @@ def test_a_kernel_never_meets_a_weight_that_is_less_aligned_than_its_first(monke
     copied = []
     monkeypatch.setattr(compile_fx, "get_input_idxs_to_check", assumed_aligned)
     monkeypatch.setattr(utils, "clone_preserve_strides", lambda x: copied.append(x) or x.clone())
-    monkeypatch.setattr(config, "force_disable_caches", True)
     flat, rule = torch.zeros(30), seval("(x, dx) -> x .-= 7 .* dx .* dx .* dx")
     hidden = torch.from_dlpack(flat[21:26])  # Its storage offset does not show where it lies.
-    with compiling(True) as fused:
+    with compiling(True) as fused, config.patch(force_disable_caches=True):
         for weight in (flat[:5], flat[9:14], hidden):
             weight.grad = torch.ones(5)
             JuliaOptimizer([weight], rule, on_device=True).step()
             assert weight.tolist() == [-7] * 5
-    assert fused and not copied
+    assert fused and not copied and not programs._uncompiled
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -334,6 +335,8 @@ WRAPPED = "(inner -> (x, dx, s) -> inner(x, dx, s))({})"
     ],
 )
 def test_another_rules_checkpoint_is_refused_though_its_state_has_the_same_form(first, second):
+    if "Optimisers" in first:
+        need_julia_package("Optimisers")
     saved, other = stepped_once(first).state_dict(), stepped_once(second)
     stepped_once(first).load_state_dict(saved)
     with pytest.raises(ValueError, match=r"is of the rule .* delete the checkpoint's entry"):
@@ -358,7 +361,9 @@ def test_an_anonymous_rule_has_one_identity_in_every_process_and_on_every_julia(
         end
     end"""
     expected = "an anonymous function that uses * * + - / : ^ get! map! sqrt tanh zero"
-    assert stepped_once(rule).state_dict()["identity"] == expected
+    optimizer = stepped_once(rule)
+    for each in (optimizer, pickle.loads(pickle.dumps(optimizer))):
+        assert each.state_dict()["identity"] == expected
 
 
 @pytest.mark.parametrize("key", ["0", "0.v", "weight"])

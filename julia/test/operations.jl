@@ -34,7 +34,9 @@ function functions(count)
     return unique!(found)
 end
 
-as_number(result) = result isa Tuple ? last(result) : result
+as_number(result) = real(
+    result isa Tuple ? last(result) : result,
+) # Complex ones never fuse.
 
 "One type for all the functions, so that the broadcast compiles once."
 struct Call

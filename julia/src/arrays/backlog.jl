@@ -94,9 +94,8 @@ function (backlog::Backlog)()
                 land_group!(backlog.queue)
             end
         finally
-            cancel!(
-                backlog,
-            ) # A kernel that failed may have written, and must not run again.
+            # A kernel that failed may have written, and must not run again.
+            cancel!(backlog)
             unpin!(backlog)
         end
     end
@@ -128,7 +127,7 @@ end
 function peak_bytes(backlog::Backlog)
     held, bytes, peak = Base.IdSet{Block}(), 0, 0
     for entry in backlog.queue
-        blocks = unique!(filter!(
+        blocks = unique!(filter(
             b -> b.tensor === nothing && is_wanted(b),
             blocks_of(entry),
         ))
@@ -245,7 +244,7 @@ function land_group!(queue::Vector{Any})
     return nothing
 end
 
-blocks_of(action::Action) = copy(action.blocks)
+blocks_of(action::Action) = action.blocks
 blocks_of(kernel::Kernel) = Block[
     first(pair).block
     for pair in [kernel.stores; kernel.loads]

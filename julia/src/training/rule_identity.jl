@@ -44,8 +44,11 @@ function note_calls!(names::Vector{String}, @nospecialize(F), seen::Set{Any})
         isdefined(method, :source) && Base.moduleroot(method.module) !== Base || continue
         for global_name in globals_in(Base.uncompressed_ast(method).code)
             (; mod, name) = global_name
-            # What lowering and macros add is from Base or Core.
-            mod === method.module && isdefined(mod, name) || continue
+            # What lowering and macros add is from Base or Core. `deserialize` moves closures.
+            is_own = is_made_up(name) ?
+                Base.moduleroot(mod) !== Base :
+                mod === method.module
+            is_own && isdefined(mod, name) || continue
             value = getglobal(mod, name)
             if is_made_up(name)
                 value isa Function && note_calls!(names, typeof(value), seen)

@@ -100,11 +100,11 @@ class JuliaOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step_in_julia()
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
+    def _step_in_julia(self) -> None:
         if self._hooks:
             self._hooks.check_step()
         members = {

@@ -130,6 +130,7 @@ class Measured(torch.Tensor):
         )
 
         def measured(tensor: torch.Tensor) -> torch.Tensor:
+            # A stack of norms is still one. A weight that was scaled by one is not.
             if type(tensor) is not torch.Tensor or tensor.numel() > len(leaves):
                 return tensor
             result = tensor.as_subclass(cls)
