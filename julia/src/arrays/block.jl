@@ -62,10 +62,8 @@ end
 "What every array on a block holds, and kernels do not. Its death shows that the block is a temporary."
 mutable struct Claim
     block::Block
-    narrow::Union{
-        Nothing,
-        Operand,
-    } # the half-precision tensor that it stands for: see `widened.jl`
+    # The half-precision tensor that it stands for, if any. See `widened.jl`.
+    narrow::Union{Nothing, Operand}
 end
 
 Claim(block::Block) = Claim(block, nothing)

@@ -121,10 +121,9 @@ def dtypes_of(state: Mapping[str, Any]) -> dict[str, str]:
 def saved_dtypes(saved: Mapping[str, Any], count: int) -> list[Mapping[str, str]]:
     """The optional entry, unless a hook has changed the parameters and left it as it was."""
     dtypes = saved.get("dtypes")
-    fits = isinstance(dtypes, list) and len(dtypes) == count
-    return [
-        x if isinstance(x, Mapping) else {} for x in (dtypes if dtypes and fits else [{}] * count)
-    ]
+    if not isinstance(dtypes, list) or len(dtypes) != count:
+        return [{}] * count
+    return [entry if isinstance(entry, Mapping) else {} for entry in dtypes]
 
 
 def _saved_ids(saved: Any, groups: list[dict[str, Any]]) -> list[Any]:
