@@ -27,7 +27,7 @@ test-gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m gpu --need-gpu $(PYTEST_ARGS)
 
 soak: setup
-	$(BIN)/python -m pytest -s tests/test_soak.py --full-soak $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -s tests/governor/test_soak.py --full-soak $(PYTEST_ARGS)
 
 JULIA_SOURCES := julia examples benchmarks
 

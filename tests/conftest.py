@@ -33,7 +33,7 @@ def pytest_configure(config):
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
     if config.getoption("--simulated") and CAN_SIMULATE:
         importlib.import_module("simulated_device")
-        here = Path(__file__).parent
+        here = Path(__file__).parent / "support"
         path = [here, here / "autoload", *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(map(str, path))
 
@@ -82,6 +82,8 @@ def settled_ledger():
     if holds_any():
         gc.collect()
     if holds_any():
+        # An idle thread of Julia's holds the last task that it ran, with all that it captured.
+        pybridge.seval("Threads.@threads :static for _ in 1:Threads.nthreads() end")
         pybridge.reclaim()
 
 

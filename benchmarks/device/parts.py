@@ -173,8 +173,8 @@ def in_backward(device: str, scale: float) -> Rows:
 
 def small_step(device: str, scale: float) -> Rows:
     ours, theirs = measure(device, scale)
-    peer = f"no optimiser, {1e6 * theirs:.0f} µs"
-    yield "A tiny MLP's step, loop in Julia", f"{1e6 * ours:.0f} µs", peer, ours / theirs, 1.12
+    peer = f"fused Adam, {1e6 * theirs:.0f} µs"
+    yield "A tiny MLP's step, loop in Julia", f"{1e6 * ours:.0f} µs", peer, ours / theirs, 0.85
 
 
 eager_temporaries = functools.partial(temporaries, how="eager")

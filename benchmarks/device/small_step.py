@@ -1,4 +1,4 @@
-"""A tiny MLP's whole step with the loop in Julia, beside torch's forward and backward alone."""
+"""A tiny MLP's whole step with the loop in Julia, beside torch's with its fused Adam."""
 
 import copy
 import statistics
@@ -30,16 +30,19 @@ end
 
 
 def measure(device: str, scale: float) -> tuple[float, float]:
-    """The median seconds of our step, with Adam, and of torch's, with no optimiser."""
+    """The median seconds of our step and of torch's."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
     twin = copy.deepcopy(model)
     x, y = torch.randn(32, 16, device=device), torch.randn(32, 1, device=device)
 
+    adam = torch.optim.Adam(twin.parameters(), RATE, fused=True)
+
     def theirs(steps: int) -> None:
         for _ in range(steps):
-            twin.zero_grad()
+            adam.zero_grad()
             loss(twin, x, y).backward()
+            adam.step()
 
     pybridge.include(ROOT / "examples/adam.jl")
     steps, threads = max(1, int(50 * scale)), torch.get_num_threads()
@@ -56,6 +59,6 @@ def measure(device: str, scale: float) -> tuple[float, float]:
                     times.append((time.perf_counter() - started) / steps)
     finally:
         torch.set_num_threads(threads)
-    if not loss(model, x, y) < loss(twin, x, y):
-        raise RuntimeError("the loop in Julia did not train the model")
+    if not torch.isclose(loss(model, x, y), loss(twin, x, y), rtol=0.1, atol=1e-3):
+        raise RuntimeError("the loop in Julia did not train the model as torch's did")
     return statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])

@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 from tqdm import trange
 
@@ -48,18 +48,24 @@ def race(model: str, steps: int, batch: int | None) -> dict[str, list[Reading]]:
             )
             for way in WAYS
         }
-        for step in trange(steps, desc=MODELS[model], disable=None, leave=False):
-            for runner in runners.values():
-                assert runner.stdin
-                if step == 1 and hasattr(os, "sched_setaffinity"):  # the first is not timed
-                    os.sched_setaffinity(runner.pid, {min(os.sched_getaffinity(0))})
+
+        def step_at_once(*ways: str) -> None:
+            for way in ways:
                 with contextlib.suppress(BrokenPipeError):
-                    runner.stdin.write(b"step\n")
-            for way, runner in runners.items():
-                assert runner.stdout
-                if not (line := runner.stdout.readline()):
+                    cast(IO[bytes], runners[way].stdin).write(b"step\n")
+            for way in ways:
+                if not (line := cast(IO[bytes], runners[way].stdout).readline()):
                     sys.exit(f"{model} by way of {way} failed; the reason is above.")
                 readings[way].append(Reading(*json.loads(line)))
+
+        # They load the model and take the first step, which is not timed, in turns. The pages of
+        # the weights' file stay resident in one process if another has them mapped too.
+        for way in WAYS:
+            step_at_once(way)
+            if hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(runners[way].pid, {min(os.sched_getaffinity(0))})
+        for _ in trange(1, steps, desc=MODELS[model], disable=None, leave=False):
+            step_at_once(*WAYS)
     return readings
 
 

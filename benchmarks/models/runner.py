@@ -1,7 +1,6 @@
 """One model trained one way: runner.py MODEL WAY [BATCH]. Each line of input asks for a step."""
 
 import gc
-import itertools
 import json
 import sys
 import time
@@ -71,11 +70,10 @@ def main(name: str, way: str, size: str | None = None) -> None:
     baseline = resident_bytes()
     reset_peak()
 
-    step = new_step(way, work.load(), work)
-    torch.manual_seed(0)
-    for index in itertools.count():
-        if not sys.stdin.readline():
-            return
+    for index, _ in enumerate(sys.stdin):
+        if index == 0:
+            step = new_step(way, work.load(), work)
+            torch.manual_seed(0)
         batch = work.batch(index)
         started = time.process_time()
         loss = step(batch)

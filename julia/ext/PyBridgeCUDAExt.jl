@@ -13,7 +13,7 @@ PyBridge.device_kind(::CUDABackend) = ("cuda", DLPack.CUDA)
 
 # Streams
 
-"Call a function of `python/streams.py` on one of Julia's streams, from inside the gate."
+"Call a function of `pybridge/_exchange/streams.py` on one of Julia's streams, from inside the gate."
 function order(name::Symbol, device::Integer, stream, args...)
     result = PyBridge.call(name, device, UInt(stream.handle), args...)
     return PyBridge.consume(PyBridge.as_result, result)
@@ -144,7 +144,7 @@ function PyBridge.empty_pool(::CUDABackend)
 end
 
 function empty_torch_cache()
-    PyBridge.can_enter() && !GC.in_finalizer() || return nothing
+    PyBridge.can_enter() && !PyBridge.in_finalizer() || return nothing
     return PyBridge.guarded(() -> (PyBridge.climb("queues"); PyBridge.ask(:empty_cache)))
 end
 

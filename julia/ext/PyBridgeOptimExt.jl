@@ -5,12 +5,12 @@ start to stay as it was, while each evaluation of an `Objective` moves `obj.para
 module PyBridgeOptimExt
 
 using Optim: Optim
-using PyBridge: Handle
+using PyBridge: Handle, rewrap_unionall, unwrap_unionall
 
 "The argument types of `method`, with a handle as the last array, which is the start."
 function with_handle(method::Method)
-    given = Base.unwrap_unionall(method.sig).parameters[2:end]
-    types = Any[Base.rewrap_unionall(T, method.sig) for T in given]
+    given = unwrap_unionall(method.sig).parameters[2:end]
+    types = Any[rewrap_unionall(T, method.sig) for T in given]
     start = findlast(T -> T isa Type && T <: AbstractArray, types)
     return start === nothing ? nothing : (setindex!(types, Handle, start), start)
 end

@@ -2,7 +2,7 @@
 module PyBridgePyCallExt
 
 using Libdl: Libdl
-using PyBridge: PyBridge, Handle, Object, Objective, PyPtr, TensorHandle, ViewOf
+using PyBridge: PyBridge, Handle, Object, Objective, PackedHandle, PyPtr, ViewOf
 using PyCall: PyCall, PyError, PyObject
 
 PyBridge.new_reference(
@@ -36,11 +36,16 @@ PyCall.PyObject(x::Union{Object, Objective}) = to_pycall(x)
 
 # A handle goes as a tensor. PyCall's own conversion would give NumPy its bare pointer, which no
 # release could take back. The narrower methods outrank PyCall's for strided arrays.
-const RegularView{T} = SubArray{T, <:Any, <:TensorHandle, <:Tuple{Vararg{Base.RangeIndex}}}
+const RegularView{T} = SubArray{
+    T,
+    <:Any,
+    <:PackedHandle,
+    <:Tuple{Vararg{PyBridge.RangeIndex}},
+}
 
 PyCall.PyObject(x::Union{Handle, ViewOf{Handle}}) = to_pycall(x)
-PyCall.PyObject(x::TensorHandle{T}) where {T <: PyCall.PYARR_TYPES} = to_pycall(x)
-PyCall.PyObject(x::TensorHandle{UInt8, 1}) = to_pycall(x)
+PyCall.PyObject(x::PackedHandle{T}) where {T <: PyCall.PYARR_TYPES} = to_pycall(x)
+PyCall.PyObject(x::PackedHandle{UInt8, 1}) = to_pycall(x)
 PyCall.PyObject(x::RegularView{T}) where {T <: PyCall.PYARR_TYPES} = to_pycall(x)
 
 function __init__()

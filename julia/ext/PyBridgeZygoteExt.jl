@@ -27,13 +27,13 @@ function forget(context, @nospecialize(x))
 end
 
 function Zygote._pullback(context::AContext, f::TorchFunction, args...)
-    y, back = Zygote._pullback(context, Core.kwcall, (;), f, args...)
+    y, back = Zygote._pullback(context, PyBridge.kwcall, (;), f, args...)
     return y, dy -> back(dy)[3:end]
 end
 
 function Zygote._pullback(
     context::AContext,
-    ::typeof(Core.kwcall),
+    ::typeof(PyBridge.kwcall),
     keywords::NamedTuple,
     f::TorchFunction,
     args...,

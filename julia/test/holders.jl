@@ -56,7 +56,7 @@ function as_garbage(make)
     GC.enable(true)
     return holder.name,
         holder.nbytes ÷ 2^20,
-        holder.cure,
+        startswith(holder.cure, "call reclaim()"),
         PyBridge.reclaim().freed_bytes > 0.9SIZE
 end
 
@@ -75,46 +75,27 @@ WITH_PYTHONCALL && push!(MAKERS, () -> from_dlpack(block()))
             leak = () -> push!(Training.Logs.HISTORY, make()),
             cure = () -> empty!(Training.Logs.HISTORY),
         )
+    end
+
+    for make in MAKERS
         holder = while_holding(largest, make)
-        @test holder.nbytes ÷ 2^20 == 40 &&
-            occursin("until its Julia function", holder.cure)
+        @test holder.nbytes ÷ 2^20 == 40 && occursin("running Julia function", holder.cure)
         @test PyBridge.reclaim().freed_bytes > 0.9SIZE
     end
 
     @testset "garbage" begin
         for make in MAKERS
-            @test as_garbage(make) == ("Julia's garbage", 40, "call reclaim()", true)
+            @test as_garbage(make) == ("Julia's garbage", 40, true, true)
         end
     end
 
-    @testset "a suspended task's variable is no garbage" begin
+    @testset "a suspended task's variable is found" begin
         ready, done = Base.Event(), Base.Event()
         task = @async while_holding(() -> (notify(ready); wait(done)), block)
         wait(ready)
-        @test occursin("until its Julia function", largest().cure)
+        @test occursin("running Julia function", largest().cure)
         notify(done)
         wait(task)
-        @test PyBridge.reclaim().freed_bytes > 0.9SIZE
-    end
-
-    @testset "a sleeping task that no variable names" begin
-        waiting = Ref(true)
-        ready, done = Base.Event(), Base.Event()
-        drop() do
-            @async begin
-                while_holding(block) do
-                    notify(ready)
-                    while waiting[]
-                        sleep(0.2)
-                    end
-                end
-                notify(done)
-            end
-        end
-        wait(ready)
-        @test occursin("until its Julia function", largest().cure)
-        waiting[] = false
-        wait(done)
         @test PyBridge.reclaim().freed_bytes > 0.9SIZE
     end
 

@@ -60,7 +60,7 @@ end
     @testset "a master copy" begin
         model = fixtures.linear_model().half()
         obj = Objective(model, model -> model.weight.sum(); dtype = Float32)
-        @test obj.parameters isa TensorHandle{Float32, 1}
+        @test obj.parameters isa PyBridge.CopyHandle{Float32, 1}
         obj.parameters .+= 1
         @test obj() == 5
         @test @scope eltype(borrow(model.weight)) === Float16
@@ -98,13 +98,22 @@ end
         close(obj)
     end
 
-    @testset "a handle that was borrowed earlier is frozen with the weights" begin
+    @testset "a write in the loss to a borrowed weight is as torch's own" begin
         model = fixtures.linear_model()
-        weight = Ref{Any}()
-        obj = Objective(model, model -> (weight[][1] = 0; model.weight.sum()))
+        weight, value = Ref{Any}(), Ref(5)
+        write!() = weight[][1] = value[]
+        squares(model) = model.weight.square().sum()
+        obj = Objective(
+            model,
+            (model, late) -> late ?
+                first((squares(model), write!())) :
+                (write!(); squares(model)),
+        )
         weight[] = borrow(model.weight)
-        @test_throws ReadOnlyError obj()
-        @test obj.parameters == [1, 2, 3]
+        @test obj(false) == 29
+        @test (obj.parameters, obj.gradient) == ([5, 2, 3], [10, 4, 0])
+        value[] = 6
+        @test_throws "modified by an inplace operation" obj(true)
         release!(weight[])
         close(obj)
     end

@@ -139,7 +139,7 @@ function out_of_memory()
     @test_throws [
         "MemoryExhaustedError",
         "can't allocate",
-        r"a Julia handle +cpu +476.8 MiB",
+        r"Julia's garbage +cpu +476.8 MiB",
     ] begin
         PyBridge.retry_on_oom(() -> allocate(500))
     end

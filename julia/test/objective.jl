@@ -4,15 +4,13 @@
     @testset "staged: $staged" for staged in (false, true)
         model = fixtures.linear_model()
         obj = @scope Objective(model, fixtures.squared_error; staged)
-        @test obj.parameters isa TensorHandle{Float32, 1}
+        @test obj.parameters isa (staged ? DenseVector{Float32} : TensorHandle{Float32, 1})
         @test obj.parameters == [1, 2, 3]
         @test obj.layout == Dict("weight" => 1:2, "bias" => 3:3)
         @test obj(x, y) === 72.0
         @test obj.gradient == [12, 36, 24]
 
         obj.parameters[obj.layout["bias"]] .= -3
-        @test model.bias.item() == (staged ? 3 : -3)
-        PyBridge.sync!(obj)
         @test model.bias.item() == -3
         @test obj(x, y) == 0
 

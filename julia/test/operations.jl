@@ -1,5 +1,5 @@
 # Each of Base's functions of numbers, on hard values, on a `TorchArray` and on an `Array`.
-# tests/test_operations.py runs it, fused and not.
+# tests/kernels/test_random_rules.py runs it, fused and not.
 
 module Operations
 

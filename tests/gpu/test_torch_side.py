@@ -39,7 +39,7 @@ def sees_a_late_write(writer, reader, fence):
 
 @pytest.mark.parametrize("waiter", ["julia", "torch", "earlier"])
 def test_a_fence_orders_two_streams_that_race_without_it(waiter):
-    streams = runpy.run_path(ROOT / "julia/python/streams.py")
+    streams = runpy.run_path(ROOT / "pybridge/_exchange/streams.py")
     ours, julia, earlier = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
     where = torch.cuda.current_device(), julia.cuda_stream
     writer, reader, fence = {

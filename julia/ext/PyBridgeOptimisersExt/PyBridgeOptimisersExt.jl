@@ -23,7 +23,7 @@ end
 like(example::AbstractFloat, value::Real) = oftype(example, value) == value ?
     oftype(example, value) :
     value
-like(example::Base.BitInteger, value::Integer) = value % typeof(example) == value ?
+like(example::PyBridge.BitInteger, value::Integer) = value % typeof(example) == value ?
     oftype(example, value) :
     value
 like(example::Tuple, value::Tuple) = map(like, example, value)

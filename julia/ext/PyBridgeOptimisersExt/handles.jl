@@ -5,12 +5,12 @@ const Borrowed{T} = Union{
     PyBridge.Handle{T},
     TorchArray{T},
     Part{T},
-    Base.ReshapedArray{T, <:Any, <:Union{PyBridge.Handle, Part}},
+    PyBridge.ReshapedArray{T, <:Any, <:Union{PyBridge.Handle, Part}},
 }
 
 # Or `update!` would return the new weights in a copy, which the model never sees.
 Optimisers.maywrite(::Borrowed) = true
-Optimisers.maywrite(::Union{PyBridge.TensorHandle, TorchArray}) = true
+Optimisers.maywrite(::Union{PyBridge.PackedHandle, TorchArray}) = true
 Optimisers.maywrite(h::PyBridge.StridedHandle) = h.writable
 
 """
@@ -35,7 +35,7 @@ Base.@propagate_inbounds Base.setindex!(x::Widened, value, i::Int...) = (
 )
 
 widened(x::AbstractArray) = Widened(x)
-widened(x::TorchArray) = TorchArray{Float32, ndims(x)}(x.claim, x.offset, x.size, x.strides)
+widened(x::TorchArray) = TorchArray{Float32, ndims(x)}(x.ref, x.offset, x.size, x.strides)
 widened(x) = x
 
 Optimisers.init(wide::InFloat32, x::AbstractArray) = Optimisers.init(wide.rule, widened(x))

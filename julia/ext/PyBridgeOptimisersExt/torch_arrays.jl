@@ -24,21 +24,21 @@ end
 # Not inlined, so that no array of the rule's stays on the stack.
 @noinline function postpone_update!(backlog, leaf, x, gradients)
     state = applied!(leaf.rule, leaf.state, x, gradients...)
-    return PyBridge.afterwards!(() -> leaf.state = state, backlog, PyBridge.Block[])
+    return PyBridge.afterwards!(() -> leaf.state = state, backlog, PyBridge.Storage[])
 end
 
 "`new`, written into the arrays of `old` that it replaces, as all of Rprop's are at each step."
 function in_old_arrays(old, new, arguments)
-    blocks(value) = PyBridge.reachable(x -> x isa PyBridge.Block, value)
-    before, after = blocks(old), blocks(new)
+    storages(value) = PyBridge.reachable(x -> x isa PyBridge.Storage, value)
+    before, after = storages(old), storages(new)
     spare, fresh = setdiff(before, after), setdiff(after, before)
     (isempty(spare) || isempty(fresh)) && return new
-    setdiff!(spare, blocks(arguments))
+    setdiff!(spare, storages(arguments))
     function reuse(a, b)
         if a isa TorchArray && typeof(a) === typeof(b) && size(a) == size(b)
-            block = PyBridge.block_of(a)
-            block in spare && PyBridge.block_of(b) in fresh || return b
-            setdiff!(spare, [block])
+            storage = PyBridge.storage_of(a)
+            storage in spare && PyBridge.storage_of(b) in fresh || return b
+            setdiff!(spare, [storage])
             return a .= b
         end
         is_alike = a isa Union{Tuple, NamedTuple} && b isa Union{Tuple, NamedTuple}

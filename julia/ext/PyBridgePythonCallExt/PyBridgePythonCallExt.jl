@@ -65,7 +65,8 @@ function __init__()
     PyBridge.offer_python(PythonCall.python_library_handle())
     # Now, since PythonCall's own `pyimport("pybridge")` may come before any call of ours.
     if PyBridge.has_gil()
-        PythonCall.pyimport("runpy").run_path(PyBridge.python_file("adopt"))["adopt"]()
+        path = PyBridge.python_file("adopt")
+        PythonCall.pyimport("runpy").run_path(path)["find_package"](path)
     end
     mark_calls()
     builtins = PythonCall.pybuiltins

@@ -1,11 +1,12 @@
 # The only code that relies on PythonCall's internals.
 #
 # PythonCall reaches CPython through the function pointers in `PythonCall.C.POINTERS`. Each that may
-# wait for the GIL is replaced by a wrapper that lets other threads collect meanwhile. Under `govern!`,
+# wait for the GIL is replaced by a wrapper that reports Julia's writes first, and lets other threads
+# collect meanwhile. So is `Py_IncRef`, the only one on juliacall's way back to Python. Under `govern!`,
 # those that can allocate also run the pressure check first. torch's module hooks would miss
 # functional code and break `torch.compile`, and a watchdog thread would miss loops that stay in C.
 
-may_wait(entry) = !PyBridge.CPython.keeps_gil(first(entry))
+may_wait((name, _)) = name === :Py_IncRef || !PyBridge.CPython.keeps_gil(name)
 
 # A PythonCall without the table still loads, and fails the self-test.
 const HAS_TABLE = all(name -> isdefined(PythonCall.C, name), (:CAPI_FUNC_SIGS, :POINTERS))
@@ -16,6 +17,12 @@ const ORIGINALS = fill(C_NULL, length(SIGNATURES))
 const ALLOCATING = r"^PyObject_(Call|GetItem)|^PyIter_Next|^PyNumber_(?!InPlace|Long|Float|Index)"
 const HOOKED_CALLS = Ref(0)
 
+function before_python()
+    PyBridge.in_finalizer() && return nothing
+    PyBridge.has_writes() && !PyBridge.can_enter() && return nothing
+    return PyBridge.before_python()
+end
+
 let marking = Expr(:block), checking = Expr(:block)
     for (index, (name, (types, result))) in enumerate(SIGNATURES)
         args = [Symbol(:arg, i) for i in eachindex(types)]
@@ -23,12 +30,11 @@ let marking = Expr(:block), checking = Expr(:block)
         install(f) = :(
             PythonCall.C.POINTERS.$name = @cfunction($f, $result, ($(types...),))
         )
-        @eval $marked($(args...)) = PyBridge.Runtime.@outside ccall(
-            ORIGINALS[$index],
-            $result,
-            ($(types...),),
-            $(args...),
-        )
+        original = :(ccall(ORIGINALS[$index], $result, ($(types...),), $(args...)))
+        @eval function $marked($(args...))
+            $(occursin(r"Err_|GILState|Thread", String(name))) || before_python()
+            return PyBridge.Runtime.@outside $original
+        end
         push!(marking.args, install(marked))
         occursin(ALLOCATING, String(name)) || continue
         operation = startswith(String(name), "PyObject_Call") ? 0 : index

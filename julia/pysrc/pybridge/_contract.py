@@ -14,6 +14,15 @@ JULIA_SERVES = """
 # By module, each as `name` or `name=attribute`. A module is imported when Julia first asks.
 PYTHON_SERVES = {
     "_errors": "JuliaError",
+    "_exchange.exceptions": """Refusal describe clear_frames caller KeyboardInterrupt
+        passed_through_julia""",
+    "_exchange.tensors": """NONE_IS_NO_TENSOR offer capsule_of forbid_resizing torch_exchange_api
+        torch_names note_write may_be_saved has_graph view_of with_graph takes_versioned
+        import_capsule""",
+    "_exchange.streams": "julia_waits torch_waits empty_cache",
+    "_exchange.tombstone": "TOMBSTONE",
+    "_exchange.values": "named_tuple_class unbox_numpy_scalar number",
+    "_hosts.process": "share_process write_output exit_python lacking",
     "_hosts.project": "project_to_load",
     "_calls": "JuliaValue JuliaSymbol",
     "_governor.pressure": """check weigh maybe_reclaim checks_automatically govern=set_budget
@@ -28,7 +37,8 @@ PYTHON_SERVES = {
     "_objective.batches": "Batch",
     "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate
         hvp=Engine.hvp sync=Engine.sync close_engine=Engine.close""",
-    "_objective.for_julia": """new_engine engine_parts engine_vectors share_guard before_write
+    "_objective.vectors": "before_use after_write guarded",
+    "_objective.for_julia": """new_engine engine_parts engine_vectors share_lock
         new_batches metrics differentiate_flat""",
     "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
@@ -36,7 +46,7 @@ PYTHON_SERVES = {
     "_optimizer.resident": """outlines=Resident.outlines reserve_state=Resident.reserve
         check_room=Resident.check_room store_resident=Resident.store""",
     "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
-    "_kernels.tensors": """outline new_block tensor_of on_host copy_into draw_into reduce_into
+    "_kernels.tensors": """outline new_storage tensor_of on_host copy_into draw_into reduce_into
         multiply_into""",
     "_kernels.programs": "run_kernel reduce_kernel",
 }

@@ -14,9 +14,6 @@ from pybridge._hosts.start import start_julia
 
 MAX_THREADS = 30_000  # Julia numbers its threads in 16 bits, and never uses a number again
 
-# The addresses that Julia may not write. It is Julia's own memory once the halves have met.
-frozen: Any = (ctypes.c_size_t * 2)()
-
 # Only enqueues, so it is safe on any thread, in a forked child and at shutdown.
 give_back: Callable[[int], None]
 
@@ -126,13 +123,11 @@ def _from_worker(entry: Callable[..., Any], *args: Any) -> Any:
         return entry(*args)
 
 
-def connect(call: Any, request: Any, deleter: int, frozen_address: int, unmarked: int) -> None:
+def connect(call: Any, request: Any, deleter: int, unmarked: int) -> None:
     """What Julia calls when the halves meet."""
-    global frozen, give_back, _calls_unmarked
+    global give_back, _calls_unmarked
     give_back = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)
     _calls_unmarked = ctypes.c_bool.from_address(unmarked)
-    ours, frozen = frozen, type(frozen).from_address(frozen_address)
-    frozen[:] = ours[:]
     _entries.update(call=call, request=request)
     libjulia.before_shutdown(_disconnect, "Julia has shut down. Call it before Python exits.")
 
@@ -160,15 +155,6 @@ def join_running_julia() -> None:
 def shares_memory_of(device: Any) -> bool:
     """Whether a running Julia can borrow tensors on the torch `device`."""
     return device.type == "cpu" or (can_enter() and request("shared_device") == device.type)
-
-
-def before_move(storage: Any) -> None:
-    """What `julia/python/exchange.py` calls before torch moves a storage that may be borrowed."""
-    if can_enter() and not request("end_borrows_of", storage):
-        raise RuntimeError(
-            "this tensor cannot move to shared memory while a nogil call, or a NumPy array that "
-            "Julia lent, uses it. Share a clone() of it."
-        )
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,14 +1,11 @@
 """What a pickle of Julia's results calls when it loads. Stored files name this, so it must stay."""
 
-import functools
 import pickle
-import runpy
-import sys
 from typing import Any
 
 from pybridge import _gate
 from pybridge._errors import JuliaError
-from pybridge._hosts.locate import package_folder
+from pybridge._exchange.values import named_tuple_class
 
 
 def julia_value(data: bytes) -> Any:
@@ -24,10 +21,4 @@ def julia_value(data: bytes) -> Any:
 
 def named_tuple(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     """A Julia NamedTuple, of the class that Julia's results have. This starts no Julia."""
-    running = sys.modules.get("_pybridge_values")
-    return (vars(running) if running else _helpers())["named_tuple_class"](*names)(*values)
-
-
-@functools.cache
-def _helpers() -> dict[str, Any]:
-    return runpy.run_path(str(package_folder() / "python/values.py"))
+    return named_tuple_class(*names)(*values)  # type: ignore[misc]

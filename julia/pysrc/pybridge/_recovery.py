@@ -50,7 +50,11 @@ def retry_on_oom(f: Callable[[], T]) -> T:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    # Outside the `except` block, whose traceback holds the failed frames and their tensors.
+    return after_reclaiming(f)
+
+
+def after_reclaiming(f: Callable[[], T]) -> T:
+    """Call this outside the `except` block, whose traceback holds the failed frames' tensors."""
     reclaim()
     try:
         return f()

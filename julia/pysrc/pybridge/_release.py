@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 import torch
 
 from pybridge import _gate
+from pybridge import _torch_private as private
 from pybridge._calls import JuliaValue
 from pybridge._memory.moving import is_held_once
 from pybridge._memory.trees import CONTAINERS, attributes, items_in
 from pybridge._objective import Objective
-from pybridge._objective.engine import close_engines_over
+from pybridge._objective.weights import close_objectives_over
 
 _CACHE = type(functools.cache(len))
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer)
@@ -63,7 +64,7 @@ def _contents(roots: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _is_hook_table(name: str, value: Any) -> bool:
-    return name.startswith("_") and "_hooks" in name and isinstance(value, dict)
+    return name.startswith("_") and private.HOOK_TABLE_SUFFIX in name and isinstance(value, dict)
 
 
 def _drop_references(owner: Any) -> None:
@@ -105,7 +106,7 @@ def release(*objects: Any) -> None:
             value.close()
         elif isinstance(value, _CACHE):
             value.cache_clear()
-    close_engines_over(tensors, "this Objective was closed when its model was released.")
+    close_objectives_over(tensors, "this Objective was closed when its model was released.")
     # Outputs first: their graphs hold the parameters, and a tensor held by none is simplest.
     for tensor in sorted(tensors, key=lambda x: x.grad_fn is None):
         _empty(tensor)
@@ -118,14 +119,13 @@ def _empty(tensor: torch.Tensor) -> None:
     """Drop this tensor's hold on its storage. The storage goes with its last alias, not before."""
     if tensor.is_leaf or tensor.retains_grad:
         tensor.grad = None
-    swap = getattr(torch._C, "_swap_tensor_impl", None)
-    if swap and is_held_once(tensor):
+    if private.swap_contents and is_held_once(tensor):
         # All of it goes, even a view's base. torch allows this only when nothing else holds it.
-        swap(tensor, torch.empty(0, device="cpu"))
+        private.swap_contents(tensor, torch.empty(0, device="cpu"))
     else:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # so that a graph that saved it throws
-        if tensor._base is None:
+        if private.base(tensor) is None:
             tensor.detach_()
         if tensor.layout is torch.strided:
             tensor.data = tensor.new_empty(0)

@@ -7,6 +7,7 @@ Functions keep their C names and conventions. The caller holds the GIL.
 """
 module CPython
 
+using ..PyBridge: fieldindex
 using ..Runtime: @outside
 using Libdl: dlsym
 
@@ -191,7 +192,7 @@ static_name(name::Symbol) = Base.unsafe_convert(Ptr{UInt8}, name)
 
 "The address of a field, for Python's `ctypes`. Whoever is given it must root `object`."
 function field_address(object::T, name::Symbol) where {T}
-    return UInt(pointer_from_objref(object)) + fieldoffset(T, Base.fieldindex(T, name))
+    return UInt(pointer_from_objref(object)) + fieldoffset(T, fieldindex(T, name))
 end
 
 "Clear the error indicator, and return the exception (a new reference) or `NULL`."

@@ -3,8 +3,9 @@
 "The DLPack 1.3 C ABI: reading a producer's tensor, and writing one for a consumer."
 module DLPack
 
+using Base.Checked: checked_add, checked_mul, mul_with_overflow
 using ..CPython: CPython, NULL, PyPtr
-using ..PyBridge: ExchangeError
+using ..PyBridge: ExchangeError, datatype_alignment
 using ..Runtime: @outside
 
 const MAJOR_VERSION = 1
@@ -141,8 +142,8 @@ struct Layout
         device,
     )
         offsets, bytes = extent(size, strides), Int(dtype.bits) ÷ 8
-        start = address + Base.checked_mul(first(offsets), bytes) % UInt
-        total = Base.checked_mul(Base.checked_length(offsets), bytes)
+        start = address + checked_mul(first(offsets), bytes) % UInt
+        total = checked_mul(Base.checked_length(offsets), bytes)
         span = total == 0 ?
             UnitRange{UInt}(1, 0) :
             UnitRange{UInt}(start, start + total % UInt - 1)
@@ -157,9 +158,9 @@ function extent(size, strides)
     any(iszero, size) && return 0:-1
     low = high = 0
     for (n, stride) in zip(size, strides)
-        reach = Base.checked_mul(n - 1, stride)
-        low = Base.checked_add(low, min(reach, 0))
-        high = Base.checked_add(high, max(reach, 0))
+        reach = checked_mul(n - 1, stride)
+        low = checked_add(low, min(reach, 0))
+        high = checked_add(high, max(reach, 0))
     end
     return low:high
 end
@@ -279,7 +280,7 @@ function layout(taken::Export; writable::Bool = true)
         size[i] = unsafe_load(tensor.shape, rank + 1 - i)
         size[i] < 0 && malformed("a negative length in its shape")
         strides[i] = axis_stride(tensor, rank + 1 - i, count)
-        count, overflow = Base.mul_with_overflow(count, max(size[i], 1))
+        count, overflow = mul_with_overflow(count, max(size[i], 1))
         overflow && malformed("a shape or strides that overflow")
     end
     address = UInt(tensor.data) + tensor.byte_offset
@@ -291,7 +292,7 @@ function layout(taken::Export; writable::Bool = true)
     end
     isempty(found) && return found
     tensor.data == C_NULL && malformed("null data")
-    found.address % Base.datatype_alignment(T) == 0 || malformed("misaligned data")
+    found.address % datatype_alignment(T) == 0 || malformed("misaligned data")
     return found
 end
 

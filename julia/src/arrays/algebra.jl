@@ -3,8 +3,8 @@
 const Reducible = Union{AnyTorchArray, Broadcasted{<:TorchStyle}}
 
 function reduction_name(@nospecialize(op))
-    op in (+, Base.add_sum) && return "sum"
-    op in (*, Base.mul_prod) && return "prod"
+    op in (+, add_sum) && return "sum"
+    op in (*, mul_prod) && return "prod"
     op in (max, |) && return "amax"
     op in (min, &) && return "amin"
     throw(untraceable("be reduced by `$op`, but only by +, *, max, min, & and |"))
@@ -60,10 +60,10 @@ function reduced_along(
 )
     values = is_copy(bc) && only(bc.args) isa TorchArray ? only(bc.args) : copy(bc)
     refuse_if_split(values, "reduce along some axes of")
-    size = map(length, Base.reduced_indices(axes(values), dims))
+    size = map(length, reduced_indices(axes(values), dims))
     result = similar(values, first(reduction_types(op, eltype(values))), size)
     along = Any[ndims(values) - axis for axis in 1:ndims(values) if axis in dims]
-    ask(:reduce_into, result, values, name, along)
+    ask_torch(:reduce_into, result, Operand(values), name, along)
     values === first(bc.args) || release!(values)
     return init === nothing ? result : broadcast!(op, result, init, result)
 end
@@ -80,7 +80,7 @@ function Base.mapreduce(
     return reduced(f, op, (a, others...), dims, init)
 end
 
-for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, Base.add_sum, 0))
+for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, add_sum, 0))
     @eval begin
         Base.$f(test::Function, a::Reducible; dims = :) = reduced(
             test,
@@ -143,8 +143,8 @@ end
 
 Base.:-(J::LinearAlgebra.UniformScaling, a::TorchArray{<:Any, 2}) = -a + J
 
-const Factor{N} = Union{TorchArray{<:Any, N}, Base.ReshapedArray{<:Any, N, <:TorchArray}}
-const MatrixFactor = Union{Factor{2}, LinearAlgebra.AdjOrTrans{<:Any, <:TorchArray}}
+const Factor{N} = Union{TorchArray{<:Any, N}, ReshapedArray{<:Any, N, <:TorchArray}}
+const MatrixFactor = Union{Factor{2}, AdjOrTrans{<:Any, <:TorchArray}}
 
 for (C, B) in (
         (TorchArray{<:Any, 2}, MatrixFactor),
@@ -166,6 +166,7 @@ function multiply!(@nospecialize(c::TorchArray), @nospecialize(a), @nospecialize
         ))
     iszero(α) && return iszero(β) ? fill!(c, false) : c .*= β # whatever NaNs they hold
     T = promote_type(eltype(a), eltype(b), eltype(c))
-    ask(:multiply_into, write_now(c), a, b, widest(T(α)), widest(T(β)), torch_dtype(T))
+    factors = Operand(a), Operand(b), widest(T(α)), widest(T(β))
+    ask_torch(:multiply_into, write_now(c), factors..., torch_dtype(T))
     return c
 end

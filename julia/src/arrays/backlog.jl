@@ -8,11 +8,11 @@ Base.@kwdef struct Kernel
     loads::Vector{Pair{Operand, Node}} = []
 end
 
-"A function to call between kernels, and the blocks that it reads."
+"A function to call between kernels, and the storages that it reads."
 struct Action
     number::Int
     f::Any
-    blocks::Vector{Block}
+    storages::Vector{Storage}
 end
 
 const KERNELS = Ref(0)
@@ -21,7 +21,7 @@ Base.@kwdef mutable struct Backlog
     const task::Task = current_task()
     const visit::Union{Nothing, Visit}
     const queue::Vector{Any} = [] # kernels and actions
-    const made::Vector{Block} = Block[]
+    const made::Vector{Storage} = Storage[]
     const pinned::Vector{Lease} = Lease[]
     before_landing::Any = Returns(nothing)
     has_landed::Bool = false
@@ -45,7 +45,7 @@ update may be half made. Then those up to the last action, which ends an update,
 function postponing(f; is_update::Bool = true)
     outer = own_backlog()
     outer === nothing || return f(outer)
-    lane = cross(() -> lane_of(task_state()))
+    lane = cross(() -> lane_of(task_state()); own = true)
     other, backlog = lane.backlog, Backlog(; visit = lane.top)
     try
         lane.backlog = backlog
@@ -71,17 +71,19 @@ const MIB = 2^20
 
 "Only the collector knows whether an array that a rule made is still in use."
 function drop_temporaries!(backlog::Backlog)
-    sum(block_bytes, backlog.made; init = 0) < MIB && return nothing
+    sum(storage_bytes, backlog.made; init = 0) < MIB && return nothing
     LEDGER.minor_collections += 1
     GC.gc(false)
-    for block in backlog.made
-        block.claim.value === nothing && drop!(block)
+    for storage in backlog.made
+        storage.ref.value === nothing && drop!(storage)
     end
     return nothing
 end
 
-"Free `block` once the kernels that use it have run."
-drop!(block::Block) = block.last_kernel == 0 ? release!(block) : (block.dropped = true)
+"Free `storage` once the kernels that use it have run."
+drop!(storage::Storage) = storage.last_kernel == 0 ?
+    release!(storage) :
+    (storage.dropped = true)
 
 "Land what waits."
 function (backlog::Backlog)()
@@ -112,66 +114,69 @@ function cancel!(backlog::Backlog, kept::Union{Nothing, Int} = nothing)
     queue = backlog.queue
     length(queue) > something(kept, 0) || return nothing
     cancelled = splice!(queue, (something(kept, 0) + 1):length(queue))
-    foreach(entry -> foreach(block -> block.last_kernel = 0, blocks_of(entry)), cancelled)
-    for entry in queue, block in blocks_of(entry)
-        block.last_kernel = entry.number
+    foreach(
+        entry -> foreach(storage -> storage.last_kernel = 0, storages_of(entry)),
+        cancelled,
+    )
+    for entry in queue, storage in storages_of(entry)
+        storage.last_kernel = entry.number
     end
-    for entry in cancelled, block in blocks_of(entry)
-        is_blank = block.tensor === nothing && block.initial === nothing
-        block.last_kernel == 0 && (block.dropped || is_blank) && release!(block)
+    for entry in cancelled, storage in storages_of(entry)
+        is_blank = storage.tensor === nothing && storage.initial === nothing
+        storage.last_kernel == 0 && (storage.dropped || is_blank) && release!(storage)
     end
     return nothing
 end
 
 "The most bytes that the waiting kernels allocate at once."
 function peak_bytes(backlog::Backlog)
-    held, bytes, peak = Base.IdSet{Block}(), 0, 0
+    held, bytes, peak = Base.IdSet{Storage}(), 0, 0
     for entry in backlog.queue
-        blocks = unique!(filter(
+        storages = unique!(filter(
             b -> b.tensor === nothing && is_wanted(b),
-            blocks_of(entry),
+            storages_of(entry),
         ))
-        for block in blocks
-            block in held || (push!(held, block); bytes += block_bytes(block))
+        for storage in storages
+            storage in held || (push!(held, storage); bytes += storage_bytes(storage))
         end
         peak = max(peak, bytes)
-        for block in blocks
-            block.dropped &&
-                block.last_kernel == entry.number &&
-                (bytes -= block_bytes(block))
+        for storage in storages
+            storage.dropped &&
+                storage.last_kernel == entry.number &&
+                (bytes -= storage_bytes(storage))
         end
     end
     return peak
 end
 
-"Keep the memory of `block` until `number`, which is that of a kernel, has run."
-function use!(backlog::Backlog, block::Block, number::Int)
-    block.last_kernel == number && return nothing
-    block.last_kernel = number
-    block.tensor === nothing && return nothing
-    return guarded(() -> last(push!(backlog.pinned, lease_of(block.tensor))).holds += 1)
+"Keep the memory of `storage` until `number`, which is that of a kernel, has run."
+function use!(backlog::Backlog, storage::Storage, number::Int)
+    storage.last_kernel == number && return nothing
+    storage.last_kernel = number
+    storage.tensor === nothing && return nothing
+    return guarded(() -> last(push!(backlog.pinned, lease_of(storage.tensor))).holds += 1)
 end
 
-function after_use!(block::Block, number::Int)
-    block.last_kernel == number || return nothing
-    block.last_kernel = 0
-    return block.dropped ? release!(block) : nothing
+function after_use!(storage::Storage, number::Int)
+    storage.last_kernel == number || return nothing
+    storage.last_kernel = 0
+    return storage.dropped ? release!(storage) : nothing
 end
 
-"Call `f()`, which reads `blocks`, once the writes before it have landed."
-function afterwards!(f, backlog::Backlog, blocks::Vector{Block})
+"Call `f()`, which reads `storages`, once the writes before it have landed."
+function afterwards!(f, backlog::Backlog, storages::Vector{Storage})
     number = KERNELS[] += 1
-    for block in blocks
-        block.needed = true
-        use!(backlog, block, number)
+    for storage in storages
+        storage.needed = true
+        use!(backlog, storage, number)
     end
-    push!(backlog.queue, Action(number, f, blocks))
+    push!(backlog.queue, Action(number, f, storages))
     return nothing
 end
 
 function can_join(kernel::Kernel, target::Operand, sources::Vector{Operand})
     lead = first(first(kernel.stores))
-    lead.size == target.size && lead.block.place == target.block.place || return false
+    lead.size == target.size && lead.storage.place == target.storage.place || return false
     return !any(pair -> clashes(first(pair), target), kernel.loads) &&
         !any(a -> any(pair -> clashes(first(pair), a), kernel.stores), [target; sources])
 end
@@ -191,7 +196,7 @@ function postpone!(backlog::Backlog, target::Operand, value::Node, loads::Vector
     foreach(load -> load!(backlog, kernel, load), loads)
     filter!(pair -> !coincides(first(pair), target), kernel.stores)
     push!(kernel.stores, target => value)
-    use!(backlog, target.block, kernel.number)
+    use!(backlog, target.storage, kernel.number)
     return nothing
 end
 
@@ -200,19 +205,21 @@ function load!(backlog::Backlog, kernel::Kernel, load::Node)
     for list in (kernel.stores, kernel.loads), (known, node) in list
         coincides(known, source) && return (load.known = node; nothing)
     end
-    source.block.needed = true
-    use!(backlog, source.block, kernel.number)
+    source.storage.needed = true
+    use!(backlog, source.storage, kernel.number)
     push!(kernel.loads, source => load)
     return nothing
 end
 
-is_wanted(block::Block) = !block.dropped || block.needed || block.tensor !== nothing
+is_wanted(storage::Storage) = !storage.dropped ||
+    storage.needed ||
+    storage.tensor !== nothing
 
 function program_of(kernel::Kernel)
     program = Program()
     stores = Tuple{Int, Int}[]
     for (target, value) in kernel.stores
-        is_wanted(target.block) &&
+        is_wanted(target.storage) &&
             push!(stores, (position!(program, target), line!(program, value)))
     end
     foreach(store -> write_line!(program, :store, "-", store), stores)
@@ -230,30 +237,33 @@ function land_group!(queue::Vector{Any})
         end
         taken += 1
         # A temporary must go before the next is allocated, and an action must read what is due.
-        all(block -> entry isa Kernel && block.tensor !== nothing, blocks_of(entry)) ||
+        all(
+            storage -> entry isa Kernel && storage.tensor !== nothing,
+            storages_of(entry),
+        ) ||
             break
     end
     for entry in view(queue, 1:taken), (target, _) in (entry isa Kernel ? entry.stores : ())
-        target.block.written = true
+        begin_write!(target.storage)
     end
     isempty(group) || run_group(group)
     for entry in splice!(queue, 1:taken)
         entry isa Action && entry.f()
-        foreach(block -> after_use!(block, entry.number), blocks_of(entry))
+        foreach(storage -> after_use!(storage, entry.number), storages_of(entry))
     end
     return nothing
 end
 
-blocks_of(action::Action) = action.blocks
-blocks_of(kernel::Kernel) = Block[
-    first(pair).block
+storages_of(action::Action) = action.storages
+storages_of(kernel::Kernel) = Storage[
+    first(pair).storage
     for pair in [kernel.stores; kernel.loads]
 ]
 
 "Land the writes that a read of `sources` would otherwise miss."
 function land_before(sources::Vector{Operand})
     backlog = own_backlog()
-    backlog === nothing && return cross(Returns(nothing))
+    backlog === nothing && return cross(Returns(nothing); own = true)
     touches(pair) = any(source -> overlaps(source, first(pair)), sources)
     any(kernel -> kernel isa Kernel && any(touches, kernel.stores), backlog.queue) &&
         backlog()

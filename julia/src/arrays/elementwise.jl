@@ -43,9 +43,9 @@ function element_of(@nospecialize(x), ::Reading)
     ))
 end
 
-function check_places(place::Place, reading::Reading)
+function check_places(place::Placement, reading::Reading)
     for load in reading.loads
-        other = (load.value::Operand).block.place
+        other = (load.value::Operand).storage.place
         other.device == place.device ||
             throw(ExchangeError(
                 "a broadcast cannot mix arrays on $(place.device) and on $(other.device). " *
@@ -76,18 +76,18 @@ function store!(
     reading::Reading,
 )
     target = stretched(prepare_write(dest), reading.size)
-    block, count = target.block, prod(reading.size)
-    check_places(block.place, reading)
+    storage, count = target.storage, prod(reading.size)
+    check_places(storage.place, reading)
     if any(load -> clashes(load.value::Operand, target), reading.loads)
         temporary = store!(backlog, similar(dest), node, reading)
         dest .= temporary
         release!(temporary)
     elseif node.op === :scalar &&
-            block.tensor === nothing &&
-            block.last_kernel == 0 &&
-            count == block.length
+            storage.tensor === nothing &&
+            storage.last_kernel == 0 &&
+            count == storage.length
         # Not in the kernel, or a rule's first step would need one of its own.
-        block.initial = widest(node.value)
+        storage.initial = widest(node.value)
     elseif count > 0
         postpone!(backlog, target, node, reading.loads)
     end
@@ -123,7 +123,7 @@ Base.copy(bc::Broadcasted{<:TorchStyle}) = computed(bc, size(bc))
 Base.copy(bc::Broadcasted{TorchStyle{0}}) = computed(bc, ())
 
 function Broadcast.materialize!(::TorchStyle, dest, bc::Broadcasted)
-    Broadcast.check_broadcast_axes(axes(dest), bc.args...)
+    check_broadcast_axes(axes(dest), bc.args...)
     return broadcast_into!(dest, bc)
 end
 
@@ -141,7 +141,7 @@ function broadcast_into!(@nospecialize(dest), @nospecialize(bc::Broadcasted))
         unwrap = dest isa Adjoint ? adjoint : transpose
         inner = parent(dest)
         inner .= reshape(
-            dest isa Base.ReshapedArray ? values : strided(unwrap(values)),
+            dest isa ReshapedArray ? values : strided(unwrap(values)),
             size(inner),
         )
         release!(values)
@@ -168,7 +168,7 @@ end
 # files depend on that. An array that is met twice gives one `Array`, and so comes back as one.
 function Serialization.serialize(s::AbstractSerializer, a::TorchArray)
     data = get!(() -> Array(a), s.table, (TorchArray, a))
-    Serialization.serialize_type(s, typeof(a))
+    serialize_type(s, typeof(a))
     order = is_packed(a.size, a.strides) ? collect(1:ndims(a)) : sortperm(Int[a.strides...])
     return Serialization.serialize(s, (place_of(a).device, order, data))
 end
@@ -180,7 +180,7 @@ function Serialization.deserialize(
     device, order, data = Serialization.deserialize(s)
     return get!(s.table, (TorchArray, data)) do
         strides = packed_strides(size(data), order)
-        upload!(new_array(T, size(data), strides, Place(device, 0, 0)), data)
+        upload!(new_array(T, size(data), strides, Placement(device, 0, 0)), data)
     end
 end
 
@@ -204,14 +204,17 @@ end
 const HostArray = Union{Array, Handle, ViewOf{Union{Array, Handle}}}
 
 function upload!(dest::TorchArray{T}, source::AbstractArray) where {T}
-    values = eltype(source) === T || source isa TorchArray ? source : Array{T}(source)
-    ask(:copy_into, write_now(refuse_if_split(dest, "copy into")), values)
+    values = source isa TorchArray ?
+        Operand(source) :
+        eltype(source) === T ? source : Array{T}(source)
+    ask_torch(:copy_into, write_now(refuse_if_split(dest, "copy into")), values)
     return dest
 end
 
 function Base.Array{T, N}(a::TorchArray{S, N}) where {T, S, N}
     refuse_if_split(a, "copy out")
-    return with_temporaries(() -> Array{T, N}(borrow(ask(:on_host, a, torch_dtype(S)))))
+    fetch() = ask(:on_host, Operand(a), torch_dtype(S); receive = as_argument, own = true)
+    return with_temporaries(() -> Array{T, N}(fetch()))
 end
 
 Base.Array{T, N}(a::Wrapped) where {T, N} = Array{T, N}(strided(a))
@@ -244,7 +247,7 @@ end
 for (f, method) in (:randn! => "normal_", :rand! => "uniform_")
     @eval function Random.$f(generator::Random.AbstractRNG, a::TorchArray{<:AbstractFloat})
         target = write_now(refuse_if_split(a, "draw random numbers into"))
-        ask(:draw_into, target, $method, rand(generator, UInt64))
+        ask_torch(:draw_into, target, $method, rand(generator, UInt64))
         return a
     end
 end

@@ -27,8 +27,8 @@ holds_traced(@nospecialize(x)) = plain_typeof(x) !== typeof(x)
 "A method's lowered code, and the values of its `where` parameters."
 struct Body
     method::Method
-    code::Core.CodeInfo
-    parameters::Core.SimpleVector
+    code::CodeInfo
+    parameters::SimpleVector
 end
 
 "By the types of a call: the `Body` to follow, or `nothing` if it can be called directly."
@@ -37,13 +37,13 @@ const BODIES_WORLD = Ref{UInt}(0)
 
 "Return `f(args...)`."
 function follow(@nospecialize(f), args::Vector{Any}, locals::Locals = Locals())
-    f isa Core.Builtin && return follow_builtin(f, args, locals)
-    if BODIES_WORLD[] != Base.get_world_counter()
+    f isa Builtin && return follow_builtin(f, args, locals)
+    if BODIES_WORLD[] != get_world_counter()
         # A method has been defined.
-        BODIES_WORLD[] = Base.get_world_counter()
+        BODIES_WORLD[] = get_world_counter()
         empty!(BODIES)
     end
-    types = Tuple{Core.Typeof(f), Any[Core.Typeof(arg) for arg in args]...}
+    types = Tuple{Typeof(f), Any[Typeof(arg) for arg in args]...}
     body = get(BODIES, types, missing)
     body === missing && (body = BODIES[types] = body_for(f, args, types))
     body === nothing || return follow_body(body, f, args, locals)
@@ -66,18 +66,18 @@ function call_directly(@nospecialize(f), args::Vector{Any})
 end
 
 function body_for(@nospecialize(f), args::Vector{Any}, @nospecialize(types))
-    plain, direct = plain_type(types), Base._which(types; raise = false)
+    plain, direct = plain_type(types), _which(types; raise = false)
     argument_types = Tuple{plain.parameters[2:end]...}
     direct !== nothing && is_ours(direct.method) && return nothing
-    found = @something Base._which(plain; raise = false) throw(MethodError(f, (args...,)))
+    found = @something _which(plain; raise = false) throw(MethodError(f, (args...,)))
     (; method, sparams) = found
     (is_arithmetic(f, args, method) || f === Base.vect) && return nothing
     plain === types &&
-        Core.Compiler.is_effect_free(Base.infer_effects(f, argument_types)) &&
+        Compiler.is_effect_free(infer_effects(f, argument_types)) &&
         return nothing
-    code = Base.hasgenerator(method) ?
+    code = hasgenerator(method) ?
         only(code_lowered(f, argument_types)) :
-        Base.uncompressed_ast(method)
+        uncompressed_ast(method)
     return Body(method, code, sparams)
 end
 
@@ -100,7 +100,7 @@ function is_arithmetic(@nospecialize(f), args::Vector{Any}, method::Method)
         f <: Union{Complex, AbstractFloat, Integer} :
         Base.moduleroot(parentmodule(typeof(f))) in (Base, LinearAlgebra)
     is_setting(x) = x isa Union{Type, Val, RoundingMode, typeof(^)}
-    takes_anything = Tuple{Core.Typeof(f), fill(Any, length(args))...} <: method.sig
+    takes_anything = Tuple{Typeof(f), fill(Any, length(args))...} <: method.sig
     takes_numbers = any(is_number, args) && all(x -> is_number(x) || is_setting(x), args)
     return is_bases && takes_numbers && !takes_anything
 end
@@ -128,13 +128,13 @@ function follow_body(body::Body, @nospecialize(f), args::Vector{Any}, locals::Lo
     while true
         statement, at = code.code[next], next
         next += 1
-        if statement isa Core.ReturnNode
+        if statement isa ReturnNode
             return value_in(frame, statement.val)
-        elseif statement isa Core.GotoNode
+        elseif statement isa GotoNode
             next = statement.label
-        elseif statement isa Core.GotoIfNot
+        elseif statement isa GotoIfNot
             value_in(frame, statement.cond)::Bool || (next = statement.dest)
-        elseif statement isa Core.NewvarNode
+        elseif statement isa NewvarNode
             slots[statement.slot.id] = Unset()
         else
             frame.results[at] = value_in(frame, statement)
@@ -146,10 +146,10 @@ const HINTS = (:meta, :inbounds, :inline, :noinline, :loopinfo, :purity) # to th
 const PRESERVES = (:gc_preserve_begin, :gc_preserve_end) # A frame holds its values anyway.
 
 function value_in(frame::Frame, @nospecialize(x))
-    x isa Core.SSAValue && return frame.results[x.id]
+    x isa SSAValue && return frame.results[x.id]
     x isa GlobalRef && return getglobal(x.mod, x.name)
     x isa QuoteNode && return x.value
-    if x isa Core.SlotNumber
+    if x isa SlotNumber
         frame.slots[x.id] isa Unset && throw(UndefVarError(frame.body.code.slotnames[x.id]))
         return frame.slots[x.id]
     end
@@ -163,14 +163,14 @@ function value_in(frame::Frame, @nospecialize(x))
     head === :boundscheck && return true
     (head in HINTS || head in PRESERVES) && return nothing
     if head === :(=)
-        args[1] isa Core.SlotNumber || refuse_effect("sets a global")
+        args[1] isa SlotNumber || refuse_effect("sets a global")
         return frame.slots[args[1].id] = value_in(frame, args[2])
     elseif head === :new || head === :splatnew
         fields = head === :new ? rest() : Any[only(rest())...]
         return new_object(value_in(frame, args[1]), fields, frame.locals)
     elseif head === :isdefined
         name = only(args)
-        name isa Core.SlotNumber && return !(frame.slots[name.id] isa Unset)
+        name isa SlotNumber && return !(frame.slots[name.id] isa Unset)
         return name isa GlobalRef ?
             isdefined(name.mod, name.name) :
             !(value_in(frame, name) isa TypeVar)
@@ -190,7 +190,7 @@ function new_object(@nospecialize(T), fields::Vector{Any}, locals::Locals)
     if T <: NamedTuple
         any(holds_traced, fields) && return NamedTuple{fieldnames(T)}((fields...,))
     elseif any(holds_traced, fields)
-        general, parameters = Base.unwrap_unionall(T.name.wrapper), Any[T.parameters...]
+        general, parameters = unwrap_unionall(T.name.wrapper), Any[T.parameters...]
         for (declared, field) in zip(general.types, fields)
             i = findfirst(parameter -> parameter === declared, Any[general.parameters...])
             i !== nothing && holds_traced(field) && (parameters[i] = typeof(field))
@@ -200,7 +200,7 @@ function new_object(@nospecialize(T), fields::Vector{Any}, locals::Locals)
             fieldtype(T, i) <: Traced && (fields[i] = fieldtype(T, i)(field))
         end
     end
-    object = ccall(:jl_new_structv, Any, (Any, Ptr{Any}, UInt32), T, fields, length(fields))
+    object = new_struct(T, fields)
     ismutable(object) && push!(locals, object)
     return object
 end

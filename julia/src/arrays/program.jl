@@ -5,7 +5,7 @@ Base.@kwdef mutable struct Program
     const text::Vector{UInt8} = sizehint!(UInt8[], 512)
     const operands::Vector{Operand} = Operand[]
     const scalars::Vector{Any} = Any[]
-    const mark::Base.RefValue{Nothing} = Ref(nothing) # on the nodes that it has lines for
+    const mark::RefValue{Nothing} = Ref(nothing) # on the nodes that it has lines for
     lines::Int = 0
 end
 
@@ -56,7 +56,7 @@ function loop_of(program::Program)
     for (a, steps) in zip(program.operands, strides)
         push!(
             loop,
-            allocate!(a.block).object,
+            allocate!(a.storage).object,
             steps == [1] ? nothing : Tuple(steps),
             a.offset,
         )
@@ -69,8 +69,8 @@ const MAX_GROUP = 64
 "Whether `program` differs from those in `group` only in its memory, and shares none with them."
 function can_group(group::Vector{Program}, program::Program)
     lead = first(group)
-    alike(a, b) = a.block.dtype == b.block.dtype &&
-        a.block.place.device == b.block.place.device
+    alike(a, b) = a.storage.dtype == b.storage.dtype &&
+        a.storage.place.device == b.storage.place.device
     is_apart(other) = !any(a -> any(b -> overlaps(a, b), other.operands), program.operands)
     return length(group) < MAX_GROUP &&
         lead.text == program.text &&
@@ -81,7 +81,7 @@ end
 
 function run_group(group::Vector{Program})
     lead = first(group)
-    return ask(
+    return ask_torch(
         :run_kernel,
         String(copy(lead.text)),
         lead.scalars,

@@ -13,7 +13,7 @@ An array made from it, by `similar`, `copy` or a broadcast, belongs to no scope.
 `deserialize`, which is on the device that it was saved from.
 """
 struct TorchArray{T, N} <: DenseArray{T, N}
-    claim::Claim
+    ref::StorageRef
     offset::Int
     size::Dims{N}
     strides::Dims{N}
@@ -47,7 +47,8 @@ struct Form
     array::Any
     dtype::String
     itemsize::Int
-    place::Place
+    place::Placement
+    is_watched::Bool
 end
 
 const FORMS = Dict{Tuple{String, Bool}, Form}()
@@ -61,21 +62,23 @@ function from_outline(
     widened::Bool = false,
 )
     length(FORMS) > 10_000 && empty!(FORMS)
-    (; array, dtype, itemsize, place) = get!(FORMS, (form, widened)) do
-        name, device, numbers... = split(form)
+    (; array, dtype, itemsize, place, is_watched) = get!(FORMS, (form, widened)) do
+        name, device, numbers... = split(chopsuffix(form, " watched"))
         bytes, sharding, held, layout... = parse.(Int, numbers)
         T = widened && name in ("float16", "bfloat16") ?
             Float32 :
             julia_eltype(name, tensor)
         N = length(layout) ÷ 2
         size, strides = Tuple(reverse(layout[1:N])), Tuple(reverse(layout[(N + 1):end]))
-        Form(array_maker(T, size, strides), name, bytes, Place(device, sharding, held))
+        place = Placement(device, sharding, held)
+        Form(array_maker(T, size, strides), name, bytes, place, endswith(form, "watched"))
     end
-    return array(Claim(Block(; place, itemsize, dtype, tensor, address)), offset)
+    is_watched && guarded(() -> track!(lease_of(tensor), new_reference(tensor), true))
+    return array(StorageRef(Storage(; place, itemsize, dtype, tensor, address)), offset)
 end
 
 function array_maker(::Type{T}, size::Dims{N}, strides::Dims{N}) where {T, N}
-    return (claim, offset) -> TorchArray{T, N}(claim, offset, size, strides)
+    return (ref, offset) -> TorchArray{T, N}(ref, offset, size, strides)
 end
 
 function julia_eltype(dtype::AbstractString, tensor::Object)
@@ -89,24 +92,25 @@ function julia_eltype(dtype::AbstractString, tensor::Object)
     ))
 end
 
-block_of(a::TorchArray) = a.claim.block
-place_of(a::TorchArray) = block_of(a).place
-check_live(a::TorchArray) = check_live(block_of(a))
+storage_of(a::TorchArray) = a.ref.storage
+place_of(a::TorchArray) = storage_of(a).place
+check_live(a::TorchArray) = check_live(storage_of(a))
 
 function Operand(a::TorchArray)
     check_live(a)
-    offset = has_copy(a.claim) ? a.offset - a.claim.narrow.offset : a.offset
-    return Operand(block_of(a), eltype(a), offset, Int[a.size...], Int[a.strides...])
+    storage_of(a).tensor === nothing || catch_up(lease_of(storage_of(a).tensor))
+    offset = has_copy(a.ref) ? a.offset - a.ref.narrow.offset : a.offset
+    return Operand(storage_of(a), eltype(a), offset, Int[a.size...], Int[a.strides...])
 end
 
 "`a` as the target of a write that is made at once, after those that wait."
 function write_now(a::TorchArray)
     target = prepare_write(a)
-    cross(() -> target.block.written = true; quiet = true)
+    cross(() -> begin_write!(target.storage); quiet = true, own = true)
     return target
 end
 
-prepare_write(a::TorchArray) = (copy_on_write!(a.claim); prepare_write(Operand(a)))
+prepare_write(a::TorchArray) = (copy_on_write!(a.ref); prepare_write(Operand(a)))
 
 "Before any write to `a`."
 function prepare_write(a::Operand)
@@ -115,15 +119,18 @@ function prepare_write(a::Operand)
             "cannot write to an expanded tensor, whose elements share memory. Write to a `copy`.",
         ))
     end
-    a.block.tensor === nothing && return a
-    check_exposable(lease_of(a.block.tensor))
-    announce_write(lease_of(a.block.tensor))
+    a.storage.tensor === nothing || check_unlocked(lease_of(a.storage.tensor))
     return a
 end
 
-to_python(a::TorchArray, how::Outbound) = to_python(Operand(a), how)
+function to_python(a::TorchArray, how::Outbound)
+    view = to_python(Operand(a), how)
+    lease = allocate!(storage_of(a))
+    return guarded_like(how.graphs ? with_graph(view, lease, false) : view, lease)
+end
+
 borrow(a::TorchArray) = TorchArray(a)
-release!(a::TorchArray) = release!(block_of(a))
+release!(a::TorchArray) = release!(storage_of(a))
 isreleasable(::TorchArray) = true
 
 function lend(a::TorchArray; to::Symbol = :torch, copy::Bool = false)
@@ -136,7 +143,7 @@ end
 Base.size(a::TorchArray) = a.size
 Base.strides(a::TorchArray) = a.strides
 Base.elsize(::Type{<:TorchArray{T}}) where {T} = sizeof(T)
-Base.dataids(a::TorchArray) = (objectid(a.claim),)
+dataids(a::TorchArray) = (objectid(a.ref),)
 
 function Base.unsafe_convert(::Type{Ptr{T}}, ::TorchArray{T}) where {T}
     throw(untraceable(
@@ -166,7 +173,7 @@ end
 
 # New arrays
 
-packed_strides(size::Dims) = Base.size_to_strides(1, size...)
+packed_strides(size::Dims) = size_to_strides(1, size...)
 packed_strides(size::Dims, order::Vector) = packed_strides(size[order])[invperm(order)]
 
 function is_packed(size::Dims, strides::Dims)
@@ -183,25 +190,32 @@ function Base.similar(a::TorchArray, ::Type{T}, size::Dims{N}) where {T, N}
         # Channels-last stays so, or no kernel over it and its state would be one flat loop.
         strides = packed_strides(size, sortperm(collect(a.strides)))
     end
-    place = prod(size) == length(a) ? place : Place(place.device, 0, 0)
+    place = prod(size) == length(a) ? place : Placement(place.device, 0, 0)
     return new_array(T, size, strides, place)
 end
 
-function new_array(::Type{T}, size::Dims{N}, strides::Dims{N}, place::Place) where {T, N}
-    block = Block(;
+function new_array(
+    ::Type{T},
+    size::Dims{N},
+    strides::Dims{N},
+    place::Placement,
+) where {T, N}
+    storage = Storage(;
         place,
         itemsize = sizeof(T),
         dtype = torch_dtype(T),
         length = prod(size),
     )
-    return TorchArray{T, N}(claimed(block), 0, size, strides)
+    return TorchArray{T, N}(new_reference_to(storage), 0, size, strides)
 end
 
-function claimed(block::Block)
-    claim, backlog = Claim(block), own_backlog()
-    block.claim = WeakRef(claim)
-    backlog === nothing ? cross(() -> allocate!(block)) : push!(backlog.made, block)
-    return claim
+function new_reference_to(storage::Storage)
+    ref, backlog = StorageRef(storage), own_backlog()
+    storage.ref = WeakRef(ref)
+    backlog === nothing ?
+        cross(() -> allocate!(storage); own = true) :
+        push!(backlog.made, storage)
+    return ref
 end
 
 # Display
@@ -213,7 +227,7 @@ function Base.showarg(io::IO, a::TorchArray, toplevel::Bool)
 end
 
 function is_released(a::TorchArray)
-    (; dropped, tensor) = block_of(a)
+    (; dropped, tensor) = storage_of(a)
     return dropped || tensor !== nothing && !lease_of(tensor).live
 end
 
@@ -229,9 +243,6 @@ Base.show(io::IO, a::TorchArray) = is_shown(a) ? show(io, Array(a)) : summary(io
 function Base.show(io::IO, ::MIME"text/plain", a::TorchArray)
     summary(io, a)
     is_shown(a) &&
-        (
-            println(io, ":");
-            Base.print_array(IOContext(io, :typeinfo => eltype(a)), Array(a))
-        )
+        (println(io, ":"); print_array(IOContext(io, :typeinfo => eltype(a)), Array(a)))
     return nothing
 end

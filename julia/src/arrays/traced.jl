@@ -82,8 +82,8 @@ function Base.promote_rule(::Type{Traced{T}}, ::Type{Traced{S}}) where {T, S}
     return Traced{promote_type(T, S)}
 end
 
-(::Type{T})(x::Traced) where {T <: Base.IEEEFloat} = Traced{T}(x)
-Base.convert(::Type{T}, x::Traced) where {T <: Base.IEEEFloat} = Traced{T}(x)
+(::Type{T})(x::Traced) where {T <: IEEEFloat} = Traced{T}(x)
+Base.convert(::Type{T}, x::Traced) where {T <: IEEEFloat} = Traced{T}(x)
 Base.AbstractFloat(x::Traced{T}) where {T} = Traced{float(T)}(x)
 
 for f in (:eps, :floatmin, :floatmax, :typemin, :typemax)
@@ -139,10 +139,10 @@ end
 
 # Julia compares with the integer itself, which the float's type may not hold.
 for (f, _) in COMPARISONS
-    @eval function Base.$f(x::Traced{T}, n::Base.BitInteger) where {T <: Base.IEEEFloat}
+    @eval function Base.$f(x::Traced{T}, n::BitInteger) where {T <: IEEEFloat}
         return $f(x, T(n) == n ? T(n) : Float64(n))
     end
-    @eval function Base.$f(n::Base.BitInteger, x::Traced{T}) where {T <: Base.IEEEFloat}
+    @eval function Base.$f(n::BitInteger, x::Traced{T}) where {T <: IEEEFloat}
         return $f(T(n) == n ? T(n) : Float64(n), x)
     end
 end
@@ -157,7 +157,7 @@ Base.abs(x::Traced{T}) where {T} = record(:abs, T, x)
 Base.fma(x::Traced{T}, y::Traced{T}, z::Traced{T}) where {T} = x * y + z
 Base.cbrt(x::Traced) = oftype(float(x), copysign(abs(Float64(x))^(1 / 3), Float64(x)))
 Base.:^(x::Traced{T}, n::Integer) where {T} = T <: Integer ?
-    Base.power_by_squaring(x, n) :
+    power_by_squaring(x, n) :
     x^T(n)
 Base.literal_pow(::typeof(^), x::Traced, ::Val{2}) = x * x
 Base.literal_pow(::typeof(^), x::Traced, ::Val{3}) = x * x * x
@@ -173,7 +173,7 @@ Base.ispow2(::Traced) = throw(ArgumentError("`ispow2` needs the bits of an eleme
 Base.exp10(x::Traced) = 10^float(x)
 Base.deg2rad(x::Traced{T}) where {T} = x * deg2rad(one(T))
 Base.rad2deg(x::Traced{T}) where {T} = x * rad2deg(one(T))
-Base.rtoldefault(::Type{Traced{T}}) where {T} = Base.rtoldefault(T)
+rtoldefault(::Type{Traced{T}}) where {T} = rtoldefault(T)
 
 # torch's sign of NaN is 0, and Julia's `false` times NaN is too.
 Base.sign(x::Traced{T}) where {T} = abs(x) > 0 ? record(:sign, T, x) : x

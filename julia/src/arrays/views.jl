@@ -1,4 +1,4 @@
-# Views, each a `TorchArray` on the same block, and the indexing that is built on them.
+# Views, each a `TorchArray` on the same storage, and the indexing that is built on them.
 
 function restrided(
     a::TorchArray{T},
@@ -7,14 +7,14 @@ function restrided(
     strides::Dims{N},
 ) where {T, N}
     check_live(a)
-    return TorchArray{T, N}(a.claim, offset, size, strides)
+    return TorchArray{T, N}(a.ref, offset, size, strides)
 end
 
 function Base.reshape(a::TorchArray, size::Dims)
     prod(size) == length(a) ||
         throw(DimensionMismatch("cannot reshape $(length(a)) elements to the size $size"))
     size == a.size && return a
-    is_packed(a.size, a.strides) || return Base.ReshapedArray(a, size, ())
+    is_packed(a.size, a.strides) || return ReshapedArray(a, size, ())
     return restrided(a, a.offset, size, packed_strides(size))
 end
 
@@ -54,7 +54,7 @@ Base.adjoint(a::TorchArray{<:Real, 2}) = transpose(a)
 const Wrapped = Union{
     Adjoint{<:Any, <:TorchArray},
     Transpose{<:Any, <:TorchArray},
-    Base.ReshapedArray{<:Any, <:Any, <:TorchArray},
+    ReshapedArray{<:Any, <:Any, <:TorchArray},
 }
 
 const AnyTorchArray = Union{TorchArray, Wrapped}
@@ -62,7 +62,7 @@ const AnyTorchArray = Union{TorchArray, Wrapped}
 "The values of `a` as a `TorchArray`, which may be a copy."
 strided(a::TorchArray) = a
 
-function strided(a::Base.ReshapedArray)
+function strided(a::ReshapedArray)
     flat = similar(parent(a), length(a))
     reshape(flat, size(parent(a))) .= parent(a)
     return reshape(flat, size(a))
@@ -93,7 +93,7 @@ end
 function Base.setindex!(a::TorchArray, values, indices...)
     is_scalar(a, indices) && refuse_scalar(a)
     part = view(a, indices...)
-    Base.setindex_shape_check(values, size(part)...)
+    setindex_shape_check(values, size(part)...)
     copyto!(part, values)
     return a
 end

@@ -1,29 +1,29 @@
 # Half-precision tensors that a rule reads and writes as Float32.
 #
 # On the host a rule gets a Float32 copy, and the weights are rounded once, after it returns. To give
-# the same result, the first write here moves the array to a Float32 block. As a rule that block is
+# the same result, the first write here moves the array to a Float32 storage. As a rule that storage is
 # written and read in one kernel, and so is never allocated.
 
 "Make writes to `a` and its views keep all of Float32's bits, until `write_back!` or `discard!`."
 function keep_wide!(a::TorchArray)
-    is_narrow = block_of(a).itemsize < sizeof(eltype(a)) && !isempty(a)
-    is_narrow && (a.claim.narrow = Operand(a))
+    is_narrow = storage_of(a).itemsize < sizeof(eltype(a)) && !isempty(a)
+    is_narrow && (a.ref.narrow = Operand(a))
     return a
 end
 
-has_copy(claim::Claim) = claim.narrow !== nothing && claim.narrow.block !== claim.block
+has_copy(ref::StorageRef) = ref.narrow !== nothing && ref.narrow.storage !== ref.storage
 
-function wide_operand(claim::Claim)
-    return Operand(claim.block, Float32, 0, claim.narrow.size, claim.narrow.strides)
+function wide_operand(ref::StorageRef)
+    return Operand(ref.storage, Float32, 0, ref.narrow.size, ref.narrow.strides)
 end
 
-function copy_on_write!(claim::Claim)
-    narrow = claim.narrow
-    (narrow === nothing || has_copy(claim)) && return nothing
-    check_live(narrow.block)
+function copy_on_write!(ref::StorageRef)
+    narrow = ref.narrow
+    (narrow === nothing || has_copy(ref)) && return nothing
+    check_live(narrow.storage)
     length = 1 + sum((narrow.size .- 1) .* narrow.strides)
-    claim.block = Block(; narrow.block.place, itemsize = 4, dtype = "float32", length)
-    return postpone_copy!(wide_operand(claim), narrow)
+    ref.storage = Storage(; narrow.storage.place, itemsize = 4, dtype = "float32", length)
+    return postpone_copy!(wide_operand(ref), narrow)
 end
 
 function postpone_copy!(target::Operand, source::Operand)
@@ -36,13 +36,12 @@ end
 
 "Round what was written to `a` into its tensor."
 function write_back!(a::TorchArray)
-    has_copy(a.claim) &&
-        postpone_copy!(prepare_write(a.claim.narrow), wide_operand(a.claim))
+    has_copy(a.ref) && postpone_copy!(prepare_write(a.ref.narrow), wide_operand(a.ref))
     return nothing
 end
 
-"Let go of the Float32 block of `a`, if it has one."
-discard!(a::TorchArray) = (has_copy(a.claim) && drop!(block_of(a)); nothing)
+"Let go of the Float32 storage of `a`, if it has one."
+discard!(a::TorchArray) = (has_copy(a.ref) && drop!(storage_of(a)); nothing)
 
 "The nearest bfloat16, a type that Julia lacks unless a package is loaded."
 function round_to_bfloat16(x::Float32)

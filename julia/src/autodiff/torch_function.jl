@@ -114,7 +114,7 @@ function as_input(@nospecialize(x))
 end
 
 # torch refuses a tensor with a gradient for an option such as `eps` or `p`.
-as_keyword(@nospecialize(x)) = x isa Base.IEEEFloat ? x : as_input(x)
+as_keyword(@nospecialize(x)) = x isa IEEEFloat ? x : as_input(x)
 
 "One call. Inputs and outputs cross flat, each with an outline that has their positions, from 0."
 struct Pass

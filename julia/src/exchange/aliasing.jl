@@ -16,15 +16,12 @@ Base.:(==)(a::Span, b::Span) = a.start < b.stop && b.start < a.stop
 Base.:(==)(span::Span, address::UInt) = span.start <= address < span.stop
 Base.:(==)(address::UInt, span::Span) = span == address
 
-Base.dataids(h::TensorHandle) = (Span(h.data),)
-Base.dataids(h::StridedHandle) = (Span(h.data),)
+dataids(h::Handle) = (Span(h.data),)
 
 # An `Array`'s id is only its start, which misses a slice of it that was lent and borrowed back.
-const ViewOf{P} = SubArray{<:Any, <:Any, <:P}
-
 for H in (Handle, ViewOf{Handle}), A in (Array, ViewOf{Array})
     @eval begin
-        Base.mightalias(h::$H, array::$A) = Span(parent(h).data) == Span(parent(array))
-        Base.mightalias(array::$A, h::$H) = Base.mightalias(h, array)
+        mightalias(h::$H, array::$A) = Span(parent(h).data) == Span(parent(array))
+        mightalias(array::$A, h::$H) = mightalias(h, array)
     end
 end

@@ -43,8 +43,11 @@ function borrow_from(producer::PyPtr, scope::Scope)
         end
         held = storage == py.None ? NULL : incref(storage)
         lease = Lease(scope, taken, held, layout.span, current_site())
+        held == NULL || track!(lease, incref(source), item(offer, 6) != py.None)
         layout.device == DLPack.HOST || return on_device(lease, layout)
-        wrapper_for(layout.dtype, length(layout.size))(lease, layout)
+        handle = wrapper_for(layout.dtype, length(layout.size))(lease, layout)
+        is_copy = item(offer, 6) == py.True && handle isa TensorHandle
+        is_copy ? CopyHandle(handle.data, lease, Threads.threadid()) : handle
     end
 end
 
@@ -58,7 +61,7 @@ function on_device(lease::Lease, layout::Layout)
         end_lease!(lease)
         rethrow()
     end
-    lease.device = begin_device_hold!(hold)
+    lease.device, lease.escaped = begin_device_hold!(hold), true
     return array
 end
 

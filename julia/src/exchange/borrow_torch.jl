@@ -1,14 +1,15 @@
-# The short way for an ordinary torch tensor: the checks of `python/exchange.py`, with no Python
+# The short way for an ordinary torch tensor: the checks of `pybridge/_exchange/tensors.py`, with no Python
 # frame, and without those that the export itself answers. Whatever fails one goes the long way,
 # which accepts it or says why not.
 
-"torch's classes and unbound methods, in the order of `exchange.torch_names`."
+"torch's classes and unbound methods, in the order of `torch_names`."
 struct TorchNames
     Tensor::PyPtr
     Parameter::PyPtr
     requires_grad::PyPtr # the attribute's name
     grad::PyPtr          # likewise
     is_neg::PyPtr
+    detach::PyPtr
     numpy::PyPtr
     untyped_storage::PyPtr
     resizable::PyPtr
@@ -115,8 +116,9 @@ function borrow_quickly(tensor::PyPtr, scope::Scope, note_origin::Bool = false)
     handle = layout === nothing ?
         packed_handle(lease, false) :
         wrapper_for(layout.dtype, length(layout.size))(lease, layout)
-    requires_grad(tensor) || return handle
-    # Its export holds its graph, and the storage is enough.
+    requires_grad(tensor) || (track!(lease, incref(tensor)); return handle)
+    # Its export holds its graph, and a detached alias is enough.
+    track!(lease, checked(CPython.PyObject_CallOneArg(TORCH[].detach, tensor)))
     taken, lease.tensor = lease.tensor, DLPack.ENDED_EXPORT
     DLPack.delete(taken)
     note_origin && (lease.origin = checked(CPython.PyWeakref_NewRef(tensor, NULL)))
@@ -131,11 +133,11 @@ function borrow_argument(ptr::PyPtr)
     handle = borrow_quickly(ptr, scope, true)
     handle === nothing || return handle
     handle = borrow_from(ptr, scope)
-    if handle isa Handle &&
-            TORCH[].Tensor != NULL &&
-            isinstance(ptr, TORCH[].Tensor) &&
-            requires_grad(ptr)
-        handle.lease.origin = checked(CPython.PyWeakref_NewRef(ptr, NULL))
+    if consume(as_result, call(:has_graph, ptr))
+        first(reachable_leases(handle)).origin = checked(CPython.PyWeakref_NewRef(
+            ptr,
+            NULL,
+        ))
     end
     return handle
 end
@@ -168,9 +170,7 @@ end
 
 "Before torch moves `storage` and frees its memory: release its handles, or say that one is pinned."
 function end_borrows_of(storage::Object)
-    on_it(lease) = lease.object == lease_of(storage).object &&
-        lease.nbytes > 0 &&
-        lease.movable
+    on_it(lease) = lease.object == lease_of(storage).object && lease.nbytes > 0
     leases = collect(Lease, Iterators.filter(on_it, LEASES))
     release!(storage)
     is_free = all(lease -> lease.holds == (lease.scope !== nothing), leases)

@@ -9,8 +9,23 @@ using .Broadcast: Broadcasted
     source,
 )
 
+"`h` brought up to date, as a handle whose loops are vectorised."
+@inline unhooked(h::PackedHandle) = (
+    size(h);
+    catch_up(h.lease);
+    TensorHandle(h.data, h.lease)
+)
+
+Broadcast.broadcastable(h::PackedHandle) = unhooked(h)
+Broadcast.broadcastable(part::ViewOf{TensorHandle}) = (catch_up(parent(part).lease); part)
+
+@inline function Broadcast.materialize!(h::CopyHandle, source::Broadcasted)
+    Broadcast.materialize!(unhooked(h), source)
+    return h
+end
+
 @inline function Broadcast.materialize!(h::TensorHandle, source::Broadcasted)
-    announce_write(h.lease)
+    catch_up(h.lease)
     # Base vectorises only along the first axis, which in a convolution's kernel has 1 or 3 elements.
     ndims(h) > 1 && is_elementwise(source, size(h)) || return as_base_does!(h, source)
     flat = vec(h)
@@ -19,7 +34,7 @@ using .Broadcast: Broadcasted
 end
 
 @inline function Broadcast.materialize!(part::ViewOf{TensorHandle}, source::Broadcasted)
-    announce_write(parent(part).lease)
+    catch_up(parent(part).lease)
     return as_base_does!(part, source)
 end
 
@@ -50,7 +65,7 @@ end
     return unrolled((_, parts) -> Expr(:call, :&, true, parts...), source, :source) do T, ex
         T <: Union{Array, TensorHandle} ?
             :(size($ex) == dims) :
-            T <: Union{Number, Base.RefValue}
+            T <: Union{Number, RefValue}
     end
 end
 

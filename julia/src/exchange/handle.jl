@@ -28,10 +28,19 @@ struct StridedHandle{T, N} <: AbstractArray{T, N}
     writable::Bool
 end
 
-const Handle{T, N} = Union{TensorHandle{T, N}, StridedHandle{T, N}}
+"""
+A handle on an `Objective`'s vector that is a copy of the model's. Whatever asks for its size, as even a
+bounds check does, first brings it up to date. That is too slow for a `TensorHandle`'s checked loops.
+"""
+struct CopyHandle{T, N} <: DenseArray{T, N}
+    data::Array{T, N}
+    lease::Lease
+    thread::Int # that borrowed it
+end
 
-"The object that every alias of `array` keeps alive."
-buffer(array::Array) = @static VERSION >= v"1.11" ? array.ref.mem : array
+const PackedHandle{T, N} = Union{TensorHandle{T, N}, CopyHandle{T, N}}
+const Handle{T, N} = Union{PackedHandle{T, N}, StridedHandle{T, N}}
+const ViewOf{P} = SubArray{<:Any, <:Any, <:P}
 
 function wrap_memory(lease::Lease, address::UInt, ::Type{T}, size::Dims) where {T}
     data = if any(iszero, size)
@@ -70,61 +79,64 @@ function (::Wrapper{T, N})(lease::Lease, layout::Layout) where {T, N}
 end
 
 @inline live_data(h::Handle) = (check_live(h.lease); h.data)
-@inline writable_data(h::TensorHandle) = (check_writable(h.lease); h.data)
+@inline current_data(h::Handle) = (catch_up(h.lease); live_data(h))
+@inline writable_data(h::PackedHandle) = (note_write(h.lease); h.data)
 
 release!(h::Handle) = end_lease!(h.lease)
 
-"""
-Before a write to a whole array. If it is an optimiser's step, the Objective first takes in what torch
-has done to the model since the gradient was computed.
-"""
-@inline announce_write(lease::Lease) = lease.watched ? tell_objective(lease) : nothing
+Base.elsize(::Type{<:Handle{T}}) where {T} = sizeof(T)
 
-@noinline function tell_objective(lease::Lease)
-    lease.live && can_enter() || return nothing
-    return guarded(() -> consume(Returns(nothing), call(:before_write, guard_flags(lease))))
-end
-
-Base.elsize(::Type{<:TensorHandle{T}}) where {T} = sizeof(T)
-Base.elsize(::Type{<:StridedHandle{T}}) where {T} = sizeof(T)
-
-# TensorHandle
+# TensorHandle and CopyHandle
 
 Base.size(h::TensorHandle) = size(h.data)
-Base.length(h::TensorHandle) = length(h.data)
-Base.IndexStyle(::Type{<:TensorHandle}) = IndexLinear()
+Base.IndexStyle(::Type{<:PackedHandle}) = IndexLinear()
 
-@inline function Base.getindex(h::TensorHandle, i::Int)
+# A loop's start is a place to catch up, and each access inside it must not be.
+Base.length(h::TensorHandle) = (catch_up(h.lease); length(h.data))
+Base.eachindex(h::TensorHandle{<:Any, 1}) = Base.OneTo(length(h))
+Base.eachindex(::IndexLinear, h::TensorHandle{<:Any, 1}) = eachindex(h)
+Base.checkbounds(::Type{Bool}, h::TensorHandle, i::Int) = checkbounds(Bool, h.data, i)
+
+function Base.size(h::CopyHandle)
+    # Another thread may still be writing when Python runs, and its writes have been reported.
+    Threads.threadid() == h.thread || h.lease.escaped || (h.lease.escaped = true)
+    catch_up(h.lease)
+    return size(h.data)
+end
+
+Base.axes(part::ViewOf{CopyHandle}) = (size(parent(part)); @invoke axes(part::SubArray))
+
+@inline function Base.getindex(h::PackedHandle, i::Int)
     @boundscheck checkbounds(h, i)
     return @inbounds live_data(h)[i]
 end
 
-@inline function Base.setindex!(h::TensorHandle, value, i::Int)
+@inline function Base.setindex!(h::PackedHandle, value, i::Int)
     @boundscheck checkbounds(h, i)
     @inbounds writable_data(h)[i] = value
     return h
 end
 
-function Base.unsafe_convert(::Type{Ptr{T}}, h::TensorHandle{T}) where {T}
-    check_exposable(h.lease)
-    announce_write(h.lease)
+function Base.unsafe_convert(::Type{Ptr{T}}, h::PackedHandle{T}) where {T}
+    note_pointer(h.lease)
     return pointer(h.data)
 end
 
-Base.copy(h::TensorHandle) = copy(live_data(h))
-Base.sum(h::TensorHandle; options...) = sum(live_data(h); options...)
+Base.copy(h::PackedHandle) = copy(current_data(h))
+Base.sum(h::PackedHandle; options...) = sum(current_data(h); options...)
+Base.Array{T, N}(h::PackedHandle{<:Any, N}) where {T, N} = Array{T, N}(current_data(h))
+Base.reshape(h::PackedHandle, size::Dims) = like(h, reshape(live_data(h), size))
 
-function Base.reshape(h::TensorHandle, size::Dims)
-    return TensorHandle(reshape(live_data(h), size), h.lease)
-end
+like(h::TensorHandle, data::Array) = TensorHandle(data, h.lease)
+like(h::CopyHandle, data::Array) = CopyHandle(data, h.lease, h.thread)
 
 "The elements of `h` in `range`, as a handle of `size` on the same lease."
-function part_of(h::TensorHandle{T}, range::UnitRange{Int}, size::Dims) where {T}
+function part_of(h::PackedHandle{T}, range::UnitRange{Int}, size::Dims) where {T}
     whole = live_data(h)
-    isempty(range) && return TensorHandle(Array{T}(undef, size), h.lease)
+    isempty(range) && return like(h, Array{T}(undef, size))
     data = unsafe_wrap(Array, pointer(whole, first(range)), size)
     finalizer(Returns(whole), buffer(data)) # which keeps `whole`, and so the lease, alive
-    return TensorHandle(data, h.lease)
+    return like(h, data)
 end
 
 # StridedHandle
@@ -137,8 +149,9 @@ Base.strides(h::StridedHandle) = h.strides
 end
 
 @inline function writable_data(h::StridedHandle)
-    check_writable(h.lease)
-    return h.writable ? h.data : throw_read_only()
+    h.writable || (check_live(h.lease); throw_read_only())
+    note_write(h.lease)
+    return h.data
 end
 
 @noinline function throw_read_only()
@@ -165,7 +178,7 @@ end
 end
 
 function Base.unsafe_convert(::Type{Ptr{T}}, h::StridedHandle{T}) where {T}
-    check_exposable(h.lease)
+    note_pointer(h.lease)
     return h.writable ? pointer(h.data, h.origin) : throw_read_only()
 end
 
@@ -182,11 +195,15 @@ owning(::Type{TensorHandle{T, N}}, data::Array{T, N}) where {T, N} = TensorHandl
     Lease(),
 )
 
+function owning(::Type{CopyHandle{T, N}}, data::Array{T, N}) where {T, N}
+    return CopyHandle(data, Lease(), 0)
+end
+
 function owning(::Type{StridedHandle{T, N}}, data::Array{T, N}) where {T, N}
     return StridedHandle(vec(data), Lease(), 1, size(data), strides(data), true)
 end
 
-Base.unaliascopy(h::Handle) = owning(typeof(h), Array(h))
+unaliascopy(h::Handle) = owning(typeof(h), Array(h))
 
 function Base.deepcopy_internal(h::Handle, copies::IdDict)
     return get!(() -> owning(typeof(h), Array(h)), copies, h)::typeof(h)
@@ -195,11 +212,11 @@ end
 # What is written is the handle's type and then an `Array`. Stored files depend on that.
 function Serialization.serialize(s::AbstractSerializer, h::Handle)
     data = Array(h)
-    Serialization.serialize_type(s, typeof(h))
+    serialize_type(s, typeof(h))
     return Serialization.serialize(s, data)
 end
 
-for H in (:TensorHandle, :StridedHandle)
+for H in (:TensorHandle, :CopyHandle, :StridedHandle)
     @eval function Serialization.deserialize(
         s::AbstractSerializer,
         ::Type{$H{T, N}},

@@ -52,7 +52,7 @@ function memory_root(A::SubArray)
     return regular ? memory_root(parent(A)) : nothing
 end
 
-function memory_root(A::Union{Base.ReshapedArray, Base.ReinterpretArray})
+function memory_root(A::Union{ReshapedArray, ReinterpretArray})
     root = memory_root(parent(A))
     root === nothing && return nothing
     try
@@ -66,6 +66,7 @@ end
 
 first_address(A::AbstractArray) = UInt(pointer(A))
 first_address(A::Permuted) = first_address(parent(A))
+first_address(h::PackedHandle) = UInt(pointer(live_data(h)))
 first_address(h::StridedHandle) = UInt(pointer(live_data(h), h.origin))
 
 "The layout in which `to` can share `A`, or else a phrase that says why it cannot."
@@ -84,7 +85,7 @@ function shareable_layout(A::AbstractArray{T}, root, to::Symbol) where {T}
     )
     any(<(0), steps) && return "has negative strides" # on which torch aborts the process
     address = first_address(A)
-    address % Base.datatype_alignment(T) == 0 || return "is not aligned"
+    address % datatype_alignment(T) == 0 || return "is not aligned"
     return Layout(T, DLPack.dtype_of(T), address, lengths, steps, writable, device)
 end
 
@@ -108,26 +109,39 @@ function new_tensor(A::AbstractArray, to::Symbol, copying::Bool)
         ))
     end
     lease = root isa Handle && root.lease.scope !== nothing ? root.lease::Lease : nothing
-    return GC.@preserve root begin
+    GC.@preserve root begin
         view = to === :torch && lease !== nothing ? view_of_storage(lease, layout) : NULL
-        view == NULL ? hand_over(layout, anchor(root), lease, to) : view
+        view == NULL && (view = hand_over(layout, anchor(root), lease, to))
     end
+    return lease === nothing ? view : guarded_like(view, lease)
+end
+
+"`view`, which if `lease` is watched gets the hooks of an Objective's vector."
+function guarded_like(view::PyPtr, lease::Lease)
+    return is_watched(lease) ? consume(x -> call(:guarded, x, lease.source), view) : view
 end
 
 function array_to_python(@nospecialize(x::AbstractArray), how::Outbound)
     tensor = new_tensor(x, :torch, how.copying)::PyPtr
     root = how.graphs ? memory_root(x) : nothing
-    root isa Handle && root.lease.origin != NULL || return tensor
-    return consume(view -> call(:with_graph, view, root.lease.origin, x === root), tensor)
+    root isa Union{Nothing, Buffer} && return tensor
+    leases = root isa Handle ? (root.lease,) : reachable_leases(root)
+    return isempty(leases) ? tensor : with_graph(tensor, first(leases), x === root)
+end
+
+"`view`, with the autograd graph of the argument that `lease` was borrowed from."
+function with_graph(view::PyPtr, lease::Lease, is_whole::Bool)
+    lease.origin == NULL && return view
+    return consume(x -> call(:with_graph, x, lease.origin, is_whole), view)
 end
 
 # Memory that came from torch goes back as a view of torch's own storage. That needs no loan, so
 # Python frees it without Julia's help.
 function view_of_storage(lease::Lease, layout::Layout)
-    (lease.object == NULL || isempty(layout)) && return NULL
+    (lease.source == NULL || isempty(layout)) && return NULL
     dtype = DLPack.name(layout.dtype)
     shape, steps = Tuple(reverse(layout.size)), Tuple(reverse(layout.strides))
-    view = call(:view_of, lease.object, layout.address, dtype, shape, steps)
+    view = call(:view_of, lease.object, lease.source, layout.address, dtype, shape, steps)
     view == py.None || return view
     CPython.Py_DecRef(view)
     return NULL

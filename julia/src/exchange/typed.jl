@@ -11,6 +11,8 @@ does not fit is an [`ExchangeError`](@ref).
 @inline function borrow(::Type{A}, x) where {A <: AbstractArray}
     found = borrow(x)
     found isa borrowed_type(A) && return found
+    plain = found isa CopyHandle ? unhooked(found) : found
+    plain isa borrowed_type(A) && return plain
     return throw_misfit(A, found, found !== x)
 end
 
@@ -33,7 +35,9 @@ borrowed_type(::Type{Array{T, N}}) where {T, N} = TensorHandle{T, N}
 end
 
 # Generic code stores `similar(x)` in a field of type `typeof(x)`.
-for H in (:TensorHandle, :StridedHandle)
+Base.convert(::Type{TensorHandle{T, N}}, h::CopyHandle{T, N}) where {T, N} = unhooked(h)
+
+for H in (:TensorHandle, :CopyHandle, :StridedHandle)
     @eval begin
         $H{T, N}(A::AbstractArray) where {T, N} = owning($H{T, N}, Array{T, N}(A))
         function Base.convert(::Type{$H{T, N}}, A::AbstractArray) where {T, N}

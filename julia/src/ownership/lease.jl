@@ -12,13 +12,17 @@ end
 # With no arguments, a lease on nothing, for a handle whose memory is Julia's own.
 Base.@kwdef mutable struct Lease
     live::Bool = true # whether Julia may use it; read at every element access
-    # Of an `Objective`'s parameters. Python sets these in place: see `guard.jl`.
-    frozen::Bool = false   # a gradient is being computed from them
-    watched::Bool = false  # they have not been written since the last call
-    retired::Bool = false  # the model no longer uses them
-    movable::Bool = true   # whether moving its storage would free its memory
+    # For `watch.jl`.
+    source::PyPtr = NULL # the tensor that is told of writes
+    link::UInt = WriteQueue.LAST
+    exposed::Bool = false # whether it is in `EXPOSED`
+    seen::Int = typemax(
+        Int,
+    ) # if it is watched, the `PYTHON_RUNS` with which it has caught up
+    lock::UInt8 = 0 # set by Python, while an `Objective`'s parameters must not be written
+    escaped::Bool = false # whether it may be written where a write cannot be followed
     deferred::Bool = false # set atomically, which `@kwdef` cannot declare
-    holds::Int32 = 1       # one until it is settled, and one for each loan or `nogil` call
+    holds::Int32 = 1 # one until it is settled, and one for each loan or `nogil` call
     tensor::DLPack.Export = DLPack.NO_EXPORT
     const object::PyPtr = NULL # an `Object`'s reference, or a torch tensor's storage
     origin::PyPtr = NULL # a weak reference to its argument, if that requires a gradient
@@ -99,13 +103,26 @@ function settle!(lease::Lease)
     return drop_hold!(lease)
 end
 
+function report_writes end
+
 function drop_hold!(lease::Lease)
     (lease.holds -= 1) == 0 || return nothing
+    lease.source != NULL && (lease.link != 0 || lease.exposed) || return give_back!(lease)
+    try
+        return report_writes()
+    finally
+        give_back!(lease)
+    end
+end
+
+function give_back!(lease::Lease)
+    source, lease.source, lease.link = lease.source, NULL, WriteQueue.LAST
     delete!(LEASES, lease)
     record!(lease, -1)
     lease.device === nothing || end_device_hold!(lease.device)
     DLPack.delete(lease.tensor)
     CPython.Py_DecRef(lease.object)
+    source == NULL || CPython.Py_DecRef(source)
     lease.origin == NULL || CPython.Py_DecRef(lease.origin)
     return nothing
 end

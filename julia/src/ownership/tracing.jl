@@ -10,7 +10,7 @@ trace!(enabled::Bool = true) = (TRACING[] = enabled; nothing)
 
 "Where something happened. Julia's stack is kept raw, since naming its frames is slow."
 struct Site
-    backtrace::Vector{Union{Ptr{Nothing}, Base.InterpreterIP}}
+    backtrace::Vector{Union{Ptr{Nothing}, InterpreterIP}}
     python::Union{Nothing, String}
 end
 

@@ -21,21 +21,14 @@ mutable struct WholeFunctions{I <: IO} <: AbstractSerializer
     const version::Int
 end
 
-WholeFunctions(io::IO) = WholeFunctions(
-    io,
-    0,
-    IdDict(),
-    Int[],
-    Int(Serialization.ser_version),
-)
+WholeFunctions(io::IO) = WholeFunctions(io, 0, IdDict(), Int[], Int(ser_version))
 
 function is_hidden_body(@nospecialize(T))
     return T <: Function && parentmodule(T) === Main && startswith(String(nameof(T)), "##")
 end
 
-function Serialization.should_send_whole_type(s::WholeFunctions, T::DataType)
-    return is_hidden_body(T) ||
-        @invoke Serialization.should_send_whole_type(s::Any, T::DataType)
+function should_send_whole_type(s::WholeFunctions, T::DataType)
+    return is_hidden_body(T) || @invoke should_send_whole_type(s::Any, T::DataType)
 end
 
 function Serialization.serialize(s::WholeFunctions, name::GlobalRef)
@@ -48,7 +41,7 @@ end
 function serialize_for_python(@nospecialize(x))
     return sprint() do io
         s = WholeFunctions(io)
-        Serialization.writeheader(s)
+        writeheader(s)
         Serialization.serialize(s, x)
     end
 end

@@ -24,7 +24,7 @@ function entry_points()
 end
 
 "Run `handler(state, args)`. No Julia exception may unwind through Python's frames."
-function answer_python(handler, args::PyPtr)
+function answer_python(handler::F, args::PyPtr) where {F}
     try
         return visiting(state -> Base.invokelatest(handler, state, args)::PyPtr)
     catch err

@@ -15,14 +15,14 @@ end
 as_julia_value(ptr::PyPtr) = lent_value(consume(as_int, attribute(ptr, :_token))::Int)
 
 "`f` of each item of the iterable `ptr`."
-function map_items(f, ptr::PyPtr)
+function map_items(f::F, ptr::PyPtr) where {F}
     return consume(CPython.PySequence_Tuple(ptr)) do items
         Any[f(item(items, i)) for i in 1:CPython.PyTuple_Size(items)]
     end
 end
 
 "`key(k) => value(v)` for each item of the mapping `ptr`."
-function map_pairs(key, value, ptr::PyPtr)
+function map_pairs(key::K, value::V, ptr::PyPtr) where {K, V}
     return consume(CPython.PyMapping_Items(ptr)) do items
         map_items(pair -> Pair{Any, Any}(key(item(pair, 1)), value(item(pair, 2))), items)
     end
@@ -49,24 +49,44 @@ function as_scalar(ptr::PyPtr)
     isinstance(ptr, py.str) && return as_string(ptr)
     type == HALF.JuliaValue && return as_julia_value(ptr)
     is_objective = halves_connected() && isinstance(ptr, HALF.Objective)
-    return is_objective ? consume(as_julia_value, call(:twin_of, ptr)) : NotPlain()
+    return is_objective ? as_objective(ptr) : NotPlain()
+end
+
+"""
+What Python's `Objective` holds of Julia's. It holds their engine weakly, since the loss or the model
+may refer to Python's `Objective`, and a cycle through both heaps is never collected.
+"""
+mutable struct Twin
+    engine::WeakRef
+    const with_engine::Any # a function from the engine to Julia's `Objective`
+end
+
+"Python's `Objective` as Julia's. It is the same one, by `===`, for as long as Julia holds it."
+function as_objective(front::PyPtr)
+    twin = consume(as_julia_value, call(:twin_of, front))::Twin
+    engine = twin.engine.value
+    if engine === nothing
+        engine = Object(attribute(front, :_engine), UNSCOPED)
+        twin.engine = WeakRef(engine)
+    end
+    return twin.with_engine(engine)
 end
 
 const MAX_TUPLE = 1_000_000
 
-const NONE_SEEN = Dict{
-    PyPtr,
-    Tuple{Any, Int},
-}() # shared, so that a flat tuple needs no table
+# A value and its spelt-out length. In a tuple, each value's type would be compiled for, however large.
+const Sized = Pair{Any, Int}
 
-"The containers met so far in one conversion, each with its value and its spelt-out length."
+const NONE_SEEN = Dict{PyPtr, Sized}() # shared, so that a flat tuple needs no table
+
+"The containers met so far in one conversion."
 Base.@kwdef mutable struct Nesting
-    seen::Dict{PyPtr, Tuple{Any, Int}} = NONE_SEEN # it holds references to them
+    seen::Dict{PyPtr, Sized} = NONE_SEEN # it holds references to them
     depth::Int = 0
 end
 
 "`convert(nesting)` of the container `ptr`, or what that gave when `ptr` was first met."
-function once(convert, ptr::PyPtr, ::Nothing)
+function once(convert::F, ptr::PyPtr, ::Nothing) where {F}
     nesting = Nesting()
     try
         return once(convert, ptr, nesting)
@@ -78,22 +98,22 @@ end
 function once(convert, ptr::PyPtr, nesting::Nesting)
     haskey(nesting.seen, ptr) && return first(nesting.seen[ptr])
     nesting.depth = deeper(nesting.depth)
-    value, size = convert(nesting)
-    (nesting.depth -= 1) == 0 && return value
+    sized::Sized = convert(nesting)
+    (nesting.depth -= 1) == 0 && return first(sized)
     isempty(nesting.seen) && (nesting.seen = empty(NONE_SEEN))
-    nesting.seen[incref(ptr)] = (value, size)
-    return value
+    nesting.seen[incref(ptr)] = sized
+    return first(sized)
 end
 
 "A Julia tuple holds those inside it by value, so shared ones count each time."
-function as_tuple(convert, ptr::PyPtr, nesting::Nesting)
+function as_tuple(convert::F, ptr::PyPtr, nesting::Nesting) where {F}
     inner = Ref(0)
     items = map_items(ptr) do x
         value = convert(x, nesting)
-        inner[] += last(get(nesting.seen, x, (nothing, 0)))
+        inner[] += last(get(nesting.seen, x, Sized(nothing, 0)))
         value
     end
-    inner[] <= MAX_TUPLE && return Tuple(items), inner[] + length(items)
+    inner[] <= MAX_TUPLE && return Sized(Tuple(items), inner[] + length(items))
     throw(ExchangeError(
         "the tuples inside a tuple have more than $MAX_TUPLE elements in all. Use lists.",
     ))
@@ -124,12 +144,13 @@ end
 
 function as_container(ptr::PyPtr, nesting::Nesting)
     convert = x -> as_argument(x, nesting)
-    isinstance(ptr, py.list) && return map_items(convert, ptr), 0
-    isinstance(ptr, py.dict) && return as_dict(Dict{Any, Any}, convert, convert, ptr), 0
+    isinstance(ptr, py.list) && return Sized(map_items(convert, ptr), 0)
+    isinstance(ptr, py.dict) &&
+        return Sized(as_dict(Dict{Any, Any}, convert, convert, ptr), 0)
     items, size = as_tuple(as_argument, ptr, nesting)
-    CPython.hasattr(ptr, "_fields") || return items, size
+    CPython.hasattr(ptr, "_fields") || return Sized(items, size)
     names = consume(as_result, attribute(ptr, :_fields))
-    return NamedTuple{map(Symbol, names)}(items), size
+    return Sized(NamedTuple{map(Symbol, names)}(items), size)
 end
 
 function as_dict(::Type{D}, key, value, ptr::PyPtr) where {D}
@@ -151,7 +172,7 @@ end
 "The types that `convert` makes of an `Object`."
 const Plain = Union{Number, AbstractString, Tuple, Array, Dict}
 
-for P in Base.uniontypes(Plain)
+for P in uniontypes(Plain)
     @eval Base.convert(::Type{T}, object::Object) where {T <: $P} = with_pointer(
         ptr -> as_type(T, ptr),
         object,

@@ -59,7 +59,7 @@ is_visited(lane) = lane !== nothing && lane.top !== nothing
     while is_daemon
         # it ends with the process
         CPython.Py_IsInitialized() != 0 && has_gil() && CPython.PyEval_SaveThread()
-        Runtime.@outside ccall(cglobal(:uv_sleep), Cvoid, (Cuint,), typemax(Cuint))
+        Runtime.sleep_outside()
     end
     PYTHON.finished && throw(SetupError("Python has shut down. Call it before the exit."))
     throw(ThreadError(
@@ -84,12 +84,12 @@ function check_stack(state::TaskState)
 end
 
 "Return `f()`, which may use Python's C API. It never waits for a task, so it suits releases."
-@inline function guarded(f, state::TaskState = task_state())
+@inline function guarded(f::F, state::TaskState = task_state()) where {F}
     lane = lane_of(state)
     held = PYTHON.running && has_gil()
     held || PYTHON.running && lane.top !== nothing || throw_not_owner()
     inside = state.inside
-    inside || Base.sigatomic_begin()
+    inside || sigatomic_begin()
     held && inside || before_leaving(lane)
     gil = held ? Cint(0) : CPython.PyGILState_Ensure()
     state.inside = true
@@ -98,31 +98,39 @@ end
     finally
         state.inside = inside
         held || CPython.PyGILState_Release(gil)
-        inside || Base.sigatomic_end()
+        inside || sigatomic_end()
     end
 end
 
 """
 Return `f()`, a call into Python, in this task's turn. Two tasks are never in calls about one `subject`.
 Unless it is `quiet`, it first finishes the queued releases and checks the pressure. Writes that
-wait are landed first, unless the caller sees to the `landing` itself.
+wait are landed first, unless the caller sees to the `landing` itself. A call that is the bridge's `own`
+runs none of the user's code, so Python need not be told of Julia's writes yet.
 """
-@inline function cross(f; subject = nothing, quiet::Bool = false, landing::Bool = false)
+@inline function cross(
+    f::F;
+    subject = nothing,
+    quiet = false,
+    landing = false,
+    own = landing,
+) where {F}
     state = task_state()
     lane = lane_of(state)
     check_stack(state)
     lane.top === nothing || wait_turn(lane, subject)
     lane.backlog === nothing || landing || state.inside || lane.backlog()
-    tidies = !(quiet | state.inside)
+    tidies, is_users = !(quiet | state.inside), !(own | state.inside)
     return guarded(state) do
         tidies && (drain!(); pulse(AT_CALL))
-        subject === nothing && BACKEND[] === nothing && return f()
+        is_users && before_python()
         fence(python_waits)
         outer, state.subject = state.subject, subject
         try
             f()
         finally
             state.subject = outer
+            PYTHON_RUNS[] += is_users
             fence(julia_waits)
         end
     end
@@ -133,8 +141,8 @@ end
 # in on top of it.
 function wait_turn(lane::Lane, @nospecialize(subject))
     while (visit = lane.top) !== nothing && visit.task !== current_task()
-        visit.task.queue === current_task().donenotify.waitq && (visit.patience = 0)
-        GC.in_finalizer() && break
+        waits_for(visit.task, current_task()) && (visit.patience = 0)
+        in_finalizer() && break
         visit.patience > 0 || subject !== nothing && is_about(visit, subject) || break
         began = time_ns()
         yield()
@@ -149,10 +157,10 @@ function is_about(visit::Visit, @nospecialize(subject))
 end
 
 "Return `f(state)`, for Python, or else with the GIL `unlocked`. The caller holds the GIL."
-@inline function visiting(f, unlocked::Bool = false)
+@inline function visiting(f::F, unlocked::Bool = false) where {F}
     state = task_state()
     lane, inside = lane_of(state), state.inside
-    inside || Base.sigatomic_begin()
+    inside || sigatomic_begin()
     below = lane.top
     depth = below === nothing ? 1 : below.depth + 1
     patience = inside && !unlocked ? PATIENCE : 0
@@ -175,7 +183,7 @@ end
         below === nothing && Threads.atomic_sub!(VISITED_LANES, 1)
         lane.top, state.inside = below, inside
         adopted && Runtime.exit_threaded_region()
-        inside || Base.sigatomic_end()
+        inside || sigatomic_end()
     end
 end
 
@@ -183,13 +191,15 @@ end
 "Return `f(args...; kwargs...)`, a user's function in a visit, which Ctrl-C must be able to stop."
 @noinline function run_for_python(state::TaskState, @nospecialize(f), args, kwargs = ())
     state.inside = false
+    PYTHON_RUNS[] += 1
     try
-        Base.sigatomic_end()
+        sigatomic_end()
         result = isempty(kwargs) ? f(args...) : f(args...; kwargs...)
-        Base.sigatomic_begin()
+        sigatomic_begin()
         return result
     finally
         state.inside = true
+        before_python()
     end
 end
 

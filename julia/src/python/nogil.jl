@@ -14,7 +14,7 @@ struct NoGil <: Function
 end
 
 function (unlocked::NoGil)(@nospecialize(args...); kwargs...)
-    if Base.JLOptions().handle_signals == 0
+    if JLOptions().handle_signals == 0
         @warn "`nogil` keeps the GIL, because Julia's threads cannot run at once without its " *
             "signal handlers. Set PYTHON_JULIACALL_HANDLE_SIGNALS=yes." maxlog = 1
     elseif can_enter()

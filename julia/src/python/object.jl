@@ -85,13 +85,15 @@ function consume(f, reference::PyPtr)
 end
 
 "Enter Python and return `f` of a pointer to `object`."
-with_pointer(f, object::Object) = cross(() -> consume(f, new_reference(object)))
+function with_pointer(f::F, object::Object) where {F}
+    return cross(() -> consume(f, new_reference(object)))
+end
 
 attribute(object::PyPtr, name) = checked(CPython.PyObject_GetAttrString(object, name))
 item(tuple::PyPtr, i::Int) = CPython.PyTuple_GetItem(tuple, i - 1)
 
 "Call `f` with Julia values, or with pointers, which stay the caller's. Gives a new reference."
-function call(f::PyPtr, args::Tuple, @nospecialize(kwargs) = (), how = Outbound())
+function call(f::PyPtr, args::Union{Tuple, Vector}, kwargs = (), how = Outbound())
     return consume(new_tuple(args, how)) do positional
         isempty(kwargs) && return checked(CPython.PyObject_Call(f, positional, NULL))
         named = Pair{String, Any}[String(name) => value for (name, value) in kwargs]
@@ -135,6 +137,11 @@ function Base.propertynames(object::Object, ::Bool = false)
 end
 
 function (object::Object)(@nospecialize(args...); kwargs...)
+    return call_object(object, Any[args...], Pair{Symbol, Any}[kwargs...])
+end
+
+# It takes vectors, since each type of tuple would cost a tenth of a second to compile the gate for.
+@noinline function call_object(object::Object, args::Vector{Any}, kwargs::Vector)
     is_users = GOVERNED[] && !task_state().inside
     return with_pointer(object) do ptr
         run() = call(ptr, args, kwargs)

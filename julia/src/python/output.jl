@@ -19,7 +19,7 @@ function print_through_python()
     for name in (:stdout, :stderr)
         setglobal!(Base, name, PythonStream(name, getglobal(Base, name)))
     end
-    replace!(x -> x isa TextDisplay ? TextDisplay(stdout) : x, Base.Multimedia.displays)
+    replace!(x -> x isa TextDisplay ? TextDisplay(stdout) : x, displays)
     @async while true
         wait(UNSENT.event)
         deliver_quietly()
@@ -101,7 +101,7 @@ Base.iswritable(::PythonStream) = true
 Base.displaysize(stream::PythonStream) = displaysize(stream.original)
 Base.get(stream::PythonStream, key, default) = get(stream.original, key, default)
 
-function (redirect::Base.RedirectStdStream)(stream::PythonStream)
+function (redirect::RedirectStdStream)(stream::PythonStream)
     redirect(stream.original)
     return setglobal!(Base, redirect.unix_fd == 1 ? :stdout : :stderr, stream)
 end

@@ -1,17 +1,15 @@
 # Python may run while a package precompiles, since its dependencies' `__init__` functions do. What
 # must not happen is that the cache keeps a lease, whose addresses mean nothing to a later process.
 
-isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
-
 "Call `f()` once the package's code has run, and before its cache is written."
 function before_caching(f)
-    @static if !isdefined(Core.Compiler, :track_newly_inferred)
+    @static if !isdefined(Compiler, :track_newly_inferred)
         atexit(f)
     else
         # Julia 1.10 runs its exit hooks too late, but it waits for tasks. The flag is set
         # while the package's code runs.
         @async begin
-            while Core.Compiler.track_newly_inferred.x
+            while Compiler.track_newly_inferred.x
                 sleep(0.02)
             end
             Base.invokelatest(f)
@@ -22,7 +20,7 @@ end
 
 "Fail the precompilation if its cache would keep a lease."
 function guard_cache()
-    roots = filter!(!is_loaded_from_cache, collect(Module, values(Base.loaded_modules)))
+    roots = filter!(!is_loaded_from_cache, loaded_modules_array())
     holders = mapreduce(lease_holders, vcat, roots; init = String[])
     # One that is hidden where we cannot look is then stored as released.
     for lease in LEASES
@@ -41,11 +39,7 @@ function guard_cache()
     return exit(1)
 end
 
-"By a bit of its header. A new cache only refers to such a value, whatever has been put in it since."
-function is_loaded_from_cache(@nospecialize(x))
-    return GC.@preserve(x, unsafe_load(Ptr{UInt}(Runtime.address_of(x)), 0)) & 4 != 0
-end
-
+"A new cache only refers to a value from another, whatever has been put in that since."
 function holds_lease(@nospecialize(root))
     skips(@nospecialize(x)) = x isa Union{Boundless, Task} || is_loaded_from_cache(x)
     on_python(@nospecialize(x)) = x isa Lease && (x.scope !== nothing || !x.live)
@@ -56,7 +50,7 @@ end
 function lease_holders(parent::Module)
     holders = String[]
     for name in names(parent; all = true)
-        isdefined(parent, name) && !Base.isdeprecated(parent, name) || continue
+        isdefined(parent, name) && !isdeprecated(parent, name) || continue
         value = getglobal(parent, name)
         if value isa Module
             is_inner = value !== parent && parentmodule(value) === parent

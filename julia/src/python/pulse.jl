@@ -1,8 +1,8 @@
 # When the gate asks the Python half's pressure check, which then says how long to leave it alone.
 
-"A kind of place from which checks are made. Each has its own clock, so that none is starved."
+"A kind of site from which checks are made. Each has its own clock, so that none is starved."
 mutable struct Pulse
-    const key::Int # of the place, as `pybridge/_governor/places.py` numbers them
+    const key::Int # of the site, as `pybridge/_governor/call_sites.py` numbers them
     due::UInt64    # by `time_ns`
 end
 

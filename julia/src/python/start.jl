@@ -6,6 +6,7 @@ Base.@kwdef mutable struct Interpreter
     finished::Bool = false
     unmarked::Bool = false # whether a thread may be in Python with no `Runtime.@outside`
     executable::String = ""
+    fault::String = "Python could not import pybridge. Run `python -m pybridge doctor`."
 end
 
 const PYTHON = Interpreter()
@@ -37,7 +38,7 @@ function join_offered_python()
 end
 
 function attach()
-    if isprecompiling() && Base.JLOptions().incremental == 0
+    if isprecompiling() && JLOptions().incremental == 0
         throw(SetupError(
             "Python cannot be used while a system image is built, because the image would " *
                 "keep its addresses. Move this call into `__init__` or a function.",
@@ -48,9 +49,12 @@ function attach()
     started && start_python()
     PYTHON.running = true
     python_is_first = guarded() do
-        faults = Runtime.fault_address(0), Runtime.fault_address(1)
-        has_handlers = Base.JLOptions().handle_signals == 1
-        PYTHON.executable = consume(as_result, call(:adopt))
+        faults = fault_address(0), fault_address(1)
+        has_handlers = JLOptions().handle_signals == 1
+        import_half()
+        PYTHON.executable = with_temporaries(
+            () -> something(pyimport("sys").executable, ""),
+        )
         consume(as_result, call(:share_process, faults, has_handlers))
     end
     # Python stays up to the end, since the cache may copy memory that it owns.
@@ -67,7 +71,7 @@ function part_from_python(status::Cint, started::Bool, python_is_first::Bool)
         deliver_quietly()
         # Base's hook waits for a task, which may need the main thread while that is in Python.
         waits(::H) where {H} = parentmodule(H) === Base && Task in fieldtypes(H)
-        this_lane().adopted && filter!(!waits, Base.atexit_hooks)
+        this_lane().adopted && filter!(!waits, atexit_hooks)
         started && CPython.Py_FinalizeEx()
         python_is_first && call(:exit_python, status) # returns if the exit is Python's own
     end
@@ -92,30 +96,26 @@ function start_python()
     return nothing
 end
 
-pip_install(what...) = Base.shell_escape(PYTHON.executable, "-m", "pip", "install", what...)
-
-function check_requirements()
-    lacking = consume(as_result, call(:lacking))
-    isempty(lacking) && return nothing
-    throw(SetupError(
-        "this needs the Python half of pybridge, and that needs $(join(lacking, ", ")). " *
-            "Run `$(pip_install(lacking...))`.",
-    ))
-end
-
 "Let `using` find what `pybridge add` has installed, even if that happens later."
 function use_pythons_project()
     project = consume(as_result, call(:project_to_load))
     project === nothing && return nothing
     # After an active project, such as juliacall's, whose packages are loaded already.
     insert!(LOAD_PATH, something(findfirst(==("@"), LOAD_PATH), 0) + 1, project)
-    is_free = Base.ACTIVE_PROJECT[] === nothing
-    is_free && isfile(project, "Project.toml") && Base.set_active_project(project)
+    is_free = ACTIVE_PROJECT[] === nothing
+    is_free && isfile(project, "Project.toml") && set_active_project(project)
     return nothing
 end
 
-"The path of one of this package's Python files."
-python_file(name::String) = joinpath(pkgdir(@__MODULE__), "python", name * ".py")
+"The path of a file in `pybridge/_hosts`, which is inside this package, or in a wheel beside it."
+function python_file(name::String)
+    inside = joinpath(pkgdir(@__MODULE__), "pysrc", "pybridge")
+    return joinpath(
+        isdir(inside) ? inside : dirname(pkgdir(@__MODULE__)),
+        "_hosts",
+        name * ".py",
+    )
+end
 
 "The executable of the Python to start, and its opened library."
 function find_python()

@@ -93,16 +93,16 @@ to_python(::Nothing, ::Outbound) = incref(py.None)
 to_python(x::Bool, ::Outbound) = incref(x ? py.True : py.False)
 to_python(x::Symbol, ::Outbound) = call(:JuliaSymbol, String(x))
 
-function to_python(x::Union{Base.BitInteger, BigInt}, ::Outbound)
+function to_python(x::Union{BitInteger, BigInt}, ::Outbound)
     typemin(Int64) <= x <= typemax(Int64) && return checked(CPython.PyLong_FromLongLong(x))
     return checked(CPython.PyLong_FromString(string(x; base = 16), C_NULL, 16))
 end
 
-function to_python(x::Union{Base.IEEEFloat, AbstractIrrational}, ::Outbound)
+function to_python(x::Union{IEEEFloat, AbstractIrrational}, ::Outbound)
     return checked(CPython.PyFloat_FromDouble(x))
 end
 
-function to_python(x::Complex{<:Union{Base.IEEEFloat, Base.BitInteger, Bool}}, ::Outbound)
+function to_python(x::Complex{<:Union{IEEEFloat, BitInteger, Bool}}, ::Outbound)
     return checked(CPython.PyComplex_FromDoubles(real(x), imag(x)))
 end
 

@@ -12,11 +12,11 @@ const BRIDGES = (:PyBridge, :PythonCall, :PyCall, :DLPack)
 const LEAST_ARRAY, LEAST_TOTAL = 256, 2^20 # bytes; less is bookkeeping, not data
 
 function entries(table::IdDict)
-    GC.enable_finalizers(false) # they delete from it
+    enable_finalizers(false) # they delete from it
     try
         return collect(table)
     finally
-        GC.enable_finalizers(true)
+        enable_finalizers(true)
     end
 end
 
@@ -24,7 +24,6 @@ end
 Base.@kwdef struct Survey
     holds::Vector{Any} = []
     reached::Base.IdSet{Any} = Base.IdSet{Any}()
-    tasks::Base.IdSet{Task} = Base.IdSet{Task}() # that the search has passed
     attached::IdDict{Any, Any} = IdDict(
         reference.value => held
         for table in ATTACHMENTS
@@ -54,10 +53,7 @@ end
 function search!(name, survey::Survey, kind::String, @nospecialize(root))
     is_attached(x) = ismutable(x) && haskey(survey.attached, x)
     wanted(x) = x isa Lease || isforeign(x) || is_plain_array(x) || is_attached(x)
-    function inside(@nospecialize(x))
-        x isa Task && push!(survey.tasks, x)
-        return !(x isa Survey || any(table -> table === x, ATTACHMENTS))
-    end
+    inside(@nospecialize(x)) = !any(table -> table === x, ATTACHMENTS)
     found = reachable(wanted, root; inside, skips = x -> x isa Union{Boundless, WeakRef})
     is_data(x) = is_plain_array(x) && sizeof(x) >= LEAST_ARRAY
     has_data = sum(x -> is_data(x) ? sizeof(x) : 0, found; init = 0) >= LEAST_TOTAL
@@ -71,7 +67,7 @@ end
 
 function search_globals!(survey::Survey, mod::Module, kind::String)
     for name in names(mod; all = true)
-        isdefined(mod, name) && !Base.isdeprecated(mod, name) || continue
+        isdefined(mod, name) && !isdeprecated(mod, name) || continue
         value = getglobal(mod, name)
         if !(value isa Module)
             own_kind = kind == "global" && isconst(mod, name) ? "constant" : kind
@@ -83,26 +79,10 @@ function search_globals!(survey::Survey, mod::Module, kind::String)
     return nothing
 end
 
-"""
-Add what `locals` hold, and the variables of each suspended task that could still be resumed. Tasks are
-found as any other value is, since `jl_live_tasks` crashes once a thread that called Julia has ended.
-"""
-function search_running!(survey::Survey, locals::Vector{Any})
-    roots = Any[locals, current_task(), Base.roottask, Base.Workqueues, Base.uvhandles]
-    read = Base.IdSet{Task}()
-    while !isempty(roots)
-        search!(nameless, survey, "running", roots)
-        unread = Task[task for task in survey.tasks if !(task in read)]
-        union!(read, unread)
-        roots = Any[Frames.roots(task) for task in unread if Frames.is_readable(task)]
-    end
-    return nothing
-end
-
 "The modules that hold what a program made: not Julia's own, but for the REPL's `ans` and `err`."
 function program_modules()
     is_installed(mod) = !startswith(something(pathof(mod), Sys.STDLIB), Sys.STDLIB)
-    return [Main; Base.MainInclude; filter(is_installed, Base.loaded_modules_array())]
+    return [Main; MainInclude; filter(is_installed, loaded_modules_array())]
 end
 
 function nameless(@nospecialize(held))
@@ -113,12 +93,10 @@ end
 
 "Whether Python's objects may have wrappers that cannot be listed, and all that Julia holds."
 function holdings()
-    locals = Frames.roots(current_task()) # before there is a survey among them
     survey = Survey()
     for mod in program_modules()
         search_globals!(survey, mod, nameof(mod) in BRIDGES ? "bridge" : "global")
     end
-    search_running!(survey, locals)
     for lease in reverse!(collect(Lease, LEASES))
         if lease.deferred
             add!(survey, "the release queue", "queued", lease)

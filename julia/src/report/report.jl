@@ -1,7 +1,7 @@
 # The report as Julia's users see it. The walk of Python's heap, and the tables, are `pybridge/_report`.
 
 "How many collections Julia has run for any reason, and how many full ones for the bridge."
-collections() = (Int(Base.gc_num().pause), LEDGER.full_collections)
+collections() = (Int(gc_num().pause), LEDGER.full_collections)
 
 "What [`report`](@ref) gives: `devices` and `holders` as named tuples. It shows as a table."
 struct Report

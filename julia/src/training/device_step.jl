@@ -7,7 +7,7 @@ Base.@kwdef mutable struct DeviceStep
     const widens::Bool
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
     const inputs::Vector{Vector{
-        Block,
+        Storage,
     }} = [] # each unit's weights and state, once it has begun
     const unreserved::Vector{Pair{
         Int,
@@ -37,7 +37,7 @@ function step_on_device!(
             end
         end
     finally
-        is_torn(i) = any(block -> block.written, step.inputs[i])
+        is_torn(i) = any(storage -> storage.written, step.inputs[i])
         torn = Any[i - 1 for i in (step.done + 1):length(step.inputs) if is_torn(i)]
         ask(:note_progress, resident, step.done, torn; quiet = true)
     end
@@ -76,11 +76,11 @@ as_results(list) = map_items(as_result, list)
     )::Vector{Any}
     array(wide) = keep_wide!(from_outline(ntuple(_ -> popfirst!(items), 4)..., wide))
     x, dx, received = array(step.widens), array(step.widens), RuleState()
-    inputs = last(push!(step.inputs, [block_of(x)]))
+    inputs = last(push!(step.inputs, [storage_of(x)]))
     while !isempty(items)
         key, is_array = popfirst!(items), popfirst!(items)
         received[key] = is_array ? array(false) : popfirst!(items)
-        is_array && push!(inputs, block_of(received[key]))
+        is_array && push!(inputs, storage_of(received[key]))
     end
     negated && (dx = similar(dx) .= .-dx)
     try
@@ -109,8 +109,8 @@ function end_unit!(
 )
     any(value -> value isa Union{Operand, Array}, values(changed)) &&
         push!(step.unreserved, unit => changed)
-    blocks = Block[value.block for value in values(changed) if value isa Operand]
-    return afterwards!(backlog, blocks) do
+    storages = Storage[value.storage for value in values(changed) if value isa Operand]
+    return afterwards!(backlog, storages) do
         isempty(changed) && isempty(removed) ||
             ask(:store_resident, step.resident, unit, changed, removed)
         step.done += 1
@@ -122,7 +122,7 @@ for_storing(a::AbstractArray) = Array(a)
 
 function for_storing(a::AnyTorchArray)
     values = strided(a)
-    return Operand(values.claim.narrow === nothing ? values : copy(values)) # as Float32
+    return Operand(values.ref.narrow === nothing ? values : copy(values)) # as Float32
 end
 
 "The keys of the new arrays that nothing else can reach, which torch need not copy."
@@ -130,9 +130,9 @@ function owned_outright(changed::RuleState)
     owners = IdDict{Any, Any}()
     for (key, a) in changed
         a isa Operand &&
-            a.block.dropped &&
-            prod(a.size) == a.block.length &&
-            (owners[a.block] = key)
+            a.storage.dropped &&
+            prod(a.size) == a.storage.length &&
+            (owners[a.storage] = key)
     end
     return Any[values(owners)...]
 end

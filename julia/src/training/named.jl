@@ -30,7 +30,7 @@ function Base.setindex!(named::Named{<:AbstractArray}, values, name)
 end
 
 function named_parts(obj::Objective{T}, vector::Symbol) where {T}
-    flat = getfield(obj, vector)
+    flat = getproperty(obj, vector)
     return get!(obj.named, vector) do
         parts = Dict{String, AbstractArray{T}}(
             name => shaped_part(flat, obj.layout[name], size, strides)
@@ -51,4 +51,4 @@ end
 dense_part(flat::AbstractVector, range, size::Dims) = reshape(view(flat, range), size)
 
 # A view of a handle is no `DenseArray`, which BLAS and many optimisers ask for.
-dense_part(flat::TensorHandle{<:Any, 1}, range, size::Dims) = part_of(flat, range, size)
+dense_part(flat::PackedHandle{<:Any, 1}, range, size::Dims) = part_of(flat, range, size)

@@ -5,8 +5,8 @@ A torch `model` as a function of one flat vector. `loss(model, batch...; keyword
 Python or in Julia, gives a scalar tensor, or the pair `(tensor, metrics)`.
 
 - `obj(batch...; keywords...)` returns the loss as a `Float64` and fills `obj.gradient`.
-- `obj.parameters` and `obj.gradient` are flat handles that alias the model's trainable weights
-  and their gradients. They belong to no scope.
+- `obj.parameters` and `obj.gradient` are flat handles on the model's trainable weights and their
+  `.grad`. A write on either side shows on the other. They belong to no scope.
 - `obj.layout` maps each parameter's name to its range in them.
 - `obj.named_parameters` and `obj.named_gradients` map the names to those parts, in their shapes.
 - `obj.metrics` is a copy of the last call's metrics, or `nothing`.
@@ -18,8 +18,8 @@ one in bfloat16 unless BFloat16s.jl is loaded.
 
 With `on_device = true` the vectors are [`PyBridge.TorchArray`](@ref)s, where the model is. Otherwise,
 with CUDA.jl loaded, a CUDA model's `parameters` and `gradient` are `CuVector`s. Any other model on
-a device is *staged*: the handles are host mirrors, copied once each way at each call. `staged`
-overrides that choice. See [`PyBridge.sync!`](@ref).
+a device is *staged*: the handles are copies on the host, kept in step with the model. `staged`
+overrides that choice.
 
 Under torchrun, or if `torch.distributed` is initialised, every rank starts from the first one's
 weights, and gets the mean loss and gradient. `distributed` is `false`, `true` or a process group.
@@ -32,6 +32,12 @@ struct Objective{T, V <: AbstractVector{T}}
     leases::NTuple{2, Lease}
     shapes::Vector{Tuple{String, Vector{Int}, Vector{Int}}} # name, size, strides
     named::Dict{Symbol, Any}                                # made on first use
+    closed::RefValue{Bool}
+end
+
+function Twin(obj::Objective)
+    others = ntuple(i -> getfield(obj, i + 1), fieldcount(Objective) - 1)
+    return Twin(WeakRef(obj.engine), engine -> Objective(engine, others...))
 end
 
 "How a Julia loss receives Python objects: in the same kind of wrapper as `model`."
@@ -73,24 +79,21 @@ function torch_name(T::Type)
     return DLPack.name(dtype)
 end
 
-objective_around(engine::Object) = Opaque(new_objective(engine))
+objective_around(engine::Object) = Opaque(Twin(new_objective(engine)))
 
 function new_objective(engine::Object)
     on_device, parts = ask(:engine_parts, engine, knows_bfloat16(); receive = as_argument)
     tensors = ask(:engine_vectors, engine)
     parameters, gradient = map(on_device ? TorchArray : borrow, tensors)
     release!(tensors)
-    layout = Dict{String, UnitRange{Int}}(
-        name => (start + 1):(start + prod(size; init = 1))
-        for (name, start, size) in parts
-    )
-    shapes = Tuple{String, Vector{Int}, Vector{Int}}[
-        (name, reverse(size), reverse(strides))
-        for (name, _, size, strides) in parts
-    ]
+    layout, shapes = Dict{String, UnitRange{Int}}(),
+        Tuple{String, Vector{Int}, Vector{Int}}[]
+    for (name::String, start::Int, size::Vector{Int}, strides::Vector{Int}) in parts
+        layout[name] = (start + 1):(start + prod(size))
+        push!(shapes, (name, reverse(size), reverse(strides)))
+    end
     leases = map(only ∘ reachable_leases, (parameters, gradient))
-    foreach(lease -> lease.movable = false, leases) # the engine's storage stays
-    ask(:share_guard, engine, first(leases), guard_flags(first(leases)))
+    ask(:share_lock, engine, first(leases), CPython.field_address(first(leases), :lock))
     return keep(Objective(
         engine,
         parameters,
@@ -99,10 +102,11 @@ function new_objective(engine::Object)
         leases,
         shapes,
         Dict{Symbol, Any}(),
+        Ref(false),
     ))
 end
 
-to_python(obj::Objective, ::Outbound) = call(:front_of, open_engine(obj), Opaque(obj))
+to_python(obj::Objective, ::Outbound) = call(:front_of, open_engine(obj), Opaque(Twin(obj)))
 
 "Call the contract's `name` on the engine of `obj`, which no other task is then in."
 function ask_engine(obj::Objective, name::Symbol, @nospecialize(args...); options...)
@@ -111,7 +115,7 @@ end
 
 knows_bfloat16() = any(known -> DLPack.name(known) == "bfloat16", keys(DLPack.ELTYPES))
 
-isclosed(obj::Objective) = !lease_of(obj.engine).live
+isclosed(obj::Objective) = obj.closed[] || !lease_of(obj.engine).live
 
 function open_engine(obj::Objective)
     isclosed(obj) && throw(ReleasedError("this Objective is closed. Make a new one."))
@@ -127,7 +131,8 @@ end
 function Base.close(obj::Objective)
     isclosed(obj) && return nothing
     ask(:close_engine, obj.engine; subject = first(obj.leases))
-    foreach(release!, (obj.parameters, obj.gradient, obj.engine))
+    obj.closed[] = true
+    foreach(release!, (getfield(obj, :parameters), getfield(obj, :gradient), obj.engine))
     return nothing
 end
 
@@ -138,7 +143,15 @@ release!(obj::Objective) = close(obj)
     name === :named_parameters && return named_parts(obj, :parameters)
     name === :named_gradients && return named_parts(obj, :gradient)
     name === :metrics && return last_metrics(obj)
+    name === :parameters && before_access(first(getfield(obj, :leases)))
+    name === :gradient && before_access(last(getfield(obj, :leases)))
     return getfield(obj, name)
+end
+
+"A GPU package's array tells of no write, so one is taken to follow each access."
+function before_access(lease::Lease)
+    catch_up(lease)
+    return lease.device === nothing || lease.lock != 0 ? nothing : queue_write(lease)
 end
 
 function Base.propertynames(::Objective)
@@ -146,8 +159,8 @@ function Base.propertynames(::Objective)
 end
 
 function Base.show(io::IO, obj::Objective{T}) where {T}
-    state = isclosed(obj) || first(obj.leases).retired ?
+    state = isclosed(obj) || is_retired(first(obj.leases)) ?
         "closed" :
-        "$(length(obj.parameters)) parameters"
+        "$(sum(length, values(obj.layout))) parameters"
     return print(io, "Objective{", T, "}(", state, ")")
 end

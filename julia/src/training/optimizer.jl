@@ -121,11 +121,11 @@ function step_in_place!(update::Ref, step::Step, x, dx, scope::Scope)
 end
 
 "torch's name for the type that the weights `x` are rounded to after the step."
-stored_dtype(x::TorchArray) = something(x.claim.narrow, Operand(x)).block.dtype
+stored_dtype(x::TorchArray) = something(x.ref.narrow, Operand(x)).storage.dtype
 
 function stored_dtype(x::AbstractArray)
     staged, dtype = get(task_local_storage(), :PyBridge_stored, nothing => nothing)
-    return staged !== nothing && Base.mightalias(staged, x) ? dtype : torch_dtype(eltype(x))
+    return staged !== nothing && mightalias(staged, x) ? dtype : torch_dtype(eltype(x))
 end
 
 keeps_state(unlocked::NoGil, x, dx) = keeps_state(unlocked.f, x, dx)

@@ -36,13 +36,9 @@ end
 function note_calls!(names::Vector{String}, @nospecialize(F), seen::Set{Any})
     F in seen && return nothing
     push!(seen, F)
-    for (; method) in Base._methods_by_ftype(
-            Tuple{F, Vararg{Any}},
-            -1,
-            Base.get_world_counter(),
-        )
+    for (; method) in _methods_by_ftype(Tuple{F, Vararg{Any}}, -1, get_world_counter())
         isdefined(method, :source) && Base.moduleroot(method.module) !== Base || continue
-        for global_name in globals_in(Base.uncompressed_ast(method).code)
+        for global_name in globals_in(uncompressed_ast(method).code)
             (; mod, name) = global_name
             # What lowering and macros add is from Base or Core. `deserialize` moves closures.
             is_own = is_made_up(name) ?

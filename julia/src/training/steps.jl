@@ -1,8 +1,12 @@
 # What can be computed from an Objective. The work is `pybridge/_objective/engine.py`'s.
 
 function (obj::Objective)(@nospecialize(batch...); keywords...)
-    isempty(keywords) && is_flat(batch) && return differentiate_flat(obj, batch)
-    return ask_engine(obj, :differentiate, one_batch(batch, keywords))::Float64
+    loss = isempty(keywords) && is_flat(batch) ?
+        differentiate_flat(obj, batch) :
+        ask_engine(obj, :differentiate, one_batch(batch, keywords))::Float64
+    # The call ends with both vectors up to date, so the update that follows need not look again.
+    foreach(lease -> lease.seen = PYTHON_RUNS[], obj.leases)
+    return loss
 end
 
 # Converting a `Data` costs a fifth of a tiny model's step, so a batch with no containers in it
@@ -48,7 +52,7 @@ end
 """
     PyBridge.evaluate(obj::Objective, batch...; keywords...) -> Float64
 
-The loss on `batch` in eval mode, with the newest weights and no graph. It sets `obj.metrics`, and
+The loss on `batch` in eval mode, with the weights frozen. It sets `obj.metrics`, and
 leaves `obj.gradient`, the buffers and each module's mode as they were.
 """
 function evaluate(obj::Objective, @nospecialize(batch...); keywords...)
@@ -88,9 +92,7 @@ function move_to!(obj::Objective, x::AbstractArray)
     open_engine(obj)
     check_flat(obj, x, "the point")
     cross(Returns(nothing); subject = first(obj.leases)) # the turn, before the write
-    x === obj.parameters && return nothing
-    announce_write(first(obj.leases))
-    copyto!(obj.parameters, x)
+    x === obj.parameters || copyto!(obj.parameters, x)
     return nothing
 end
 
@@ -124,8 +126,8 @@ end
 """
     PyBridge.sync!(obj::Objective) -> obj
 
-Bring the model up to date with `obj.parameters` now, as the next call would. If they are staged or a
-master copy, the model needs this before it is used directly or saved.
+Give the model what was written to `obj.parameters` through a pointer that was kept. Every other write
+reaches the model on its own, before Python next runs.
 """
 sync!(obj::Objective) = (ask_engine(obj, :sync); obj)
 

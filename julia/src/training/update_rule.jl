@@ -14,7 +14,7 @@ function option_names(@nospecialize(rule))
     return String[
         String(keyword)
         for method in methods(rule)
-        for keyword in Base.kwarg_decl(method)
+        for keyword in kwarg_decl(method)
     ]
 end
 
@@ -146,9 +146,7 @@ end
 
 "A real number of a type that Python lacks, such as BFloat16, would be opaque in a checkpoint."
 plain_number(@nospecialize(value)) = value
-plain_number(value::Real) = value isa Union{Integer, Base.IEEEFloat} ?
-    value :
-    Float64(value)
+plain_number(value::Real) = value isa Union{Integer, IEEEFloat} ? value : Float64(value)
 plain_number(values::Tuple) = map(plain_number, values)
 
 function check_storable(key::String, @nospecialize(value))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch._C import _functorch
 
 from pybridge import _gate
-from pybridge._autograd.fingerprint import Fingerprint
-from pybridge._autograd.nested import Slot, fill, map_leaves, put_tensors, take_tensors
+from pybridge import _torch_private as private
+from pybridge._autograd.nested import TensorIndex, fill, map_leaves, put_tensors, take_tensors
+from pybridge._memory.transfer import check_unwritten, checksums
 from pybridge._memory.trees import leaves
 
 Tensors = tuple[torch.Tensor | None, ...]
@@ -68,10 +68,10 @@ class _Call:
     """What the nodes of one call share. It has several runs only under `vmap`."""
 
     forward: Any
-    inputs: Any  # the arguments and the keywords, with slots for the tensors
+    inputs: Any  # the arguments and the keywords, with indices for the tensors
     recording: bool
     outline: Any = None  # of the result
-    runs: list[tuple[Any, Fingerprint]] = field(default_factory=list)  # each with its pullback
+    runs: list[tuple[Any, Any]] = field(default_factory=list)  # pullbacks, and inputs' checksums
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -85,8 +85,8 @@ def _run(forward: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
 
 def _is_tracked(tensor: torch.Tensor) -> bool:
     """Each of `torch.func`'s transforms wraps a tensor, and speaks only for itself."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while not tensor.requires_grad and private.is_transformed(tensor):
+        tensor = private.untransformed(tensor)
     return tensor.requires_grad
 
 
@@ -126,7 +126,7 @@ class _Forward(_Node):
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> Tensors:
         given = put_tensors(call.inputs, tensors)
-        fingerprint = Fingerprint(_arrays(given) if call.recording else ())
+        sums = checksums(_arrays(given) if call.recording else ())
         outline, arrays, pullback = call.forward(call.recording, *given)
         if call.runs and outline != call.outline:
             raise ValueError(
@@ -134,7 +134,7 @@ class _Forward(_Node):
                 "Return the same containers, with the same keys, for each."
             )
         call.outline = outline
-        call.runs.append((pullback, fingerprint))
+        call.runs.append((pullback, sums))
         # Copies: Julia may have returned an argument, or a buffer that it will write again.
         return torch.tensor(len(call.runs) - 1, device="cpu"), *(x.clone() for x in arrays)
 
@@ -179,19 +179,24 @@ def _pull_back(order: _Order, run: int, values: Sequence[torch.Tensor]) -> Tenso
     call, wanted = order.call, order.wanted
     tensors, seeds = values[: len(wanted)], values[len(wanted) :]
     given = put_tensors(call.inputs, tensors)
-    pullback, fingerprint = call.runs[run]
-    fingerprint.check(_arrays(given))
+    pullback, sums = call.runs[run]
+    check_unwritten(_arrays(given), sums)
+    weights = [tensor for tensor in tensors if _is_weight(tensor)]
+    versions = list(map(private.version, weights))
 
     def position(leaf: Any) -> int | None:
-        return leaf.index if isinstance(leaf, Slot) and wanted[leaf.index] else None
+        return leaf.index if isinstance(leaf, TensorIndex) and wanted[leaf.index] else None
 
     # Copies: a seed is often expanded, and other nodes may share it.
     dense = [seed.clone(memory_format=torch.contiguous_format) for seed in seeds]
     found: dict[int, torch.Tensor] = {}
     for i, gradient in pullback(dense, map_leaves(position, call.inputs, prune=True), *given):
         found[i] = found[i] + gradient if i in found else gradient.clone()
-    for array in fingerprint.changed(_arrays(given)):
-        _report_write(array)
+    if versions != list(map(private.version, weights)):
+        raise RuntimeError(
+            "the pullback wrote to an argument that is a weight. Return a new array, and leave "
+            "the arguments as they are."
+        )
     return tuple(
         (found[i] if i in found else torch.zeros_like(tensor)) if wanted[i] else None
         for i, tensor in enumerate(tensors)
@@ -203,14 +208,6 @@ def _arrays(args: Iterable[Any]) -> list[Any]:
     return [x for x in leaves(list(args)) if hasattr(x, "__dlpack__") and not isinstance(x, type)]
 
 
-def _report_write(array: Any) -> None:
-    """The pullback has written to an argument, which is harmless only if nothing needs it again."""
-    if not isinstance(array, torch.Tensor):
-        return
-    base = array if array._base is None else array._base
-    if base.is_leaf and base.requires_grad:
-        raise RuntimeError(
-            "the pullback wrote to an argument that is a weight. Return a new array, and leave "
-            "the arguments as they are."
-        )
-    torch.autograd.graph.increment_version(array)  # so that a node that saved it raises an error
+def _is_weight(tensor: torch.Tensor) -> bool:
+    base = tensor if private.base(tensor) is None else private.base(tensor)
+    return bool(base.is_leaf and base.requires_grad)

@@ -12,7 +12,7 @@ MAX_NESTING = 100  # as for anything that crosses to Julia
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class TensorIndex:
     """Where a tensor was."""
 
     index: int
@@ -52,13 +52,13 @@ def _like(container: Any, items: list[Any]) -> Any:
 
 
 def take_tensors(root: Any) -> tuple[Any, list[torch.Tensor]]:
-    """`root` with a `Slot` for each tensor, and the tensors."""
+    """`root` with a `TensorIndex` for each tensor, and the tensors."""
     tensors: list[torch.Tensor] = []
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
-            return Slot(len(tensors) - 1)
+            return TensorIndex(len(tensors) - 1)
         if dataclasses.is_dataclass(leaf) and torch.is_grad_enabled():
             return map_tensors(leaf, lambda tensor: _constant(tensor, leaf))
         return leaf
@@ -76,7 +76,7 @@ def _constant(tensor: torch.Tensor, holder: Any) -> torch.Tensor:
 
 
 def put_tensors(outline: Any, tensors: Any) -> Any:
-    return map_leaves(lambda x: tensors[x.index] if isinstance(x, Slot) else x, outline)
+    return map_leaves(lambda x: tensors[x.index] if isinstance(x, TensorIndex) else x, outline)
 
 
 def fill(outline: Any, values: Any) -> Any:

@@ -10,10 +10,10 @@ import numpy
 import torch
 from torch import nn
 
-from pybridge._autograd.fingerprint import Fingerprint
 from pybridge._autograd.nested import fill
 from pybridge._autograd.nodes import nodes_below
 from pybridge._memory.moving import is_dense
+from pybridge._memory.transfer import check_unwritten, checksums
 from pybridge._memory.trees import detached
 
 Named = dict[str, torch.Tensor]
@@ -26,14 +26,14 @@ class Tape:
         self._inputs = inputs
         self._outputs = outputs
         self._weights = weights  # what Julia may write; the graph has copies of the arguments
-        self._fingerprint = Fingerprint(self._weights)
+        self._sums = checksums(weights)
 
     def backward(self, seeds: Sequence[torch.Tensor | None], retain: bool) -> list[Any]:
         """The gradient of each input, or None for one that has none.
 
         A float has NaN: torch did not follow it, and zero could be taken for the answer.
         """
-        self._fingerprint.check(self._weights)
+        check_unwritten(self._weights, self._sums)
         seeded = [
             (output, seed.to(output).reshape(output.shape))
             for output, seed in zip(self._outputs, seeds, strict=True)

@@ -1,12 +1,16 @@
 """How much memory this process may really have: of the host's, and of a device's."""
 
+import importlib
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import psutil
+
+def psutil() -> Any:
+    """Imported late, since a Julia that only exchanges tensors need not have it."""
+    return importlib.import_module("psutil")
 
 
 class Limit(NamedTuple):
@@ -16,7 +20,7 @@ class Limit(NamedTuple):
 
 def host_limit() -> Limit:
     """The smallest capacity and the least room, which may be of different limits."""
-    memory = psutil.virtual_memory()
+    memory = psutil().virtual_memory()
     limits = [Limit(memory.total, memory.available), *cgroup_limits(), *_rlimits()]
     return Limit(min(x.capacity for x in limits), max(min(x.room for x in limits), 0))
 
@@ -42,7 +46,7 @@ def _rlimits() -> Iterator[Limit]:
         for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
             soft = resource.getrlimit(kind)[0]
             if soft != resource.RLIM_INFINITY:
-                yield Limit(soft, soft - getattr(psutil.Process().memory_info(), field))
+                yield Limit(soft, soft - getattr(psutil().Process().memory_info(), field))
 
 
 # By version: the mount point, the files with the limit and the use, and the reclaimable cache.

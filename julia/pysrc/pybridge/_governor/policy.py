@@ -2,8 +2,8 @@
 
 Julia makes old whatever two collections find alive, and only a full collection frees what is old.
 So a step should have one collection at most, where it holds least. To that end, growth is measured
-from one pass of a *place* to the next: a step's own working set is then no growth, and the first
-place to see any is at the start of the next step.
+from one pass of a *site* to the next: a step's own working set is then no growth, and the first
+site to see any is at the start of the next step.
 
 - Growth past the *allowance* is always collected. That is the bound.
 - Once a leak is known or likely, far smaller growth is collected too.
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from pybridge._governor.accounts import FRUITFUL, HEADROOM, MIB, Account, MinorCost
 from pybridge._governor.budget import Budget
-from pybridge._governor.places import BRIDGE_CALL, END_OF_STEP, LeakDetector, Place, Timing
+from pybridge._governor.call_sites import BRIDGE_CALL, END_OF_STEP, CallSite, LeakDetector, Timing
 
 DEFAULT_ALLOWANCE = 256 * MIB
 MINOR_SHARE = 0.03  # of wall time
@@ -70,17 +70,17 @@ class Policy:
         self.start_from(first)
 
     def start_from(self, reading: Reading) -> None:
-        """Forget the places, as after a `reclaim` that the user asked for."""
+        """Forget the sites, as after a `reclaim` that the user asked for."""
         used = reading.used
-        self._places = {key: Place(used, clean=used) for key in (BRIDGE_CALL, END_OF_STEP)}
-        self._place = self._places[BRIDGE_CALL]  # of the last decision
+        self._sites = {key: CallSite(used, clean=used) for key in (BRIDGE_CALL, END_OF_STEP)}
+        self._site = self._sites[BRIDGE_CALL]  # of the last decision
         self._collections = 0
         self._left = self._most_left = self._clean = self._at_last_decision = used
         self._detector = LeakDetector(used)
         self._origin = min(self._origin, used)
 
     def patience(self, reading: Reading, *, for_peak: bool) -> float:
-        """The seconds for which the last decision's place can safely go unread."""
+        """The seconds for which the last decision's site can safely go unread."""
         seconds = self._room(reading) / FASTEST_GROWTH
         if self._garbage_rate:
             seconds = min(seconds, self._headroom() / self._garbage_rate / (8 if for_peak else 2))
@@ -90,7 +90,7 @@ class Policy:
         return max(used - self._origin, 0)
 
     def _headroom(self) -> int:
-        return max(HEADROOM, self._live(self._place.baseline) // 10)
+        return max(HEADROOM, self._live(self._site.baseline) // 10)
 
     def _hard_allowance(self, baseline: int, reading: Reading) -> int:
         """The growth that the budget and the real limit leave room for."""
@@ -109,7 +109,7 @@ class Policy:
 
     def _room(self, reading: Reading) -> int:
         """How much more may be used here before a collection is forced."""
-        baseline = self._place.baseline
+        baseline = self._site.baseline
         return baseline + self._allowance(baseline, reading) - reading.used
 
     def decide(
@@ -125,16 +125,16 @@ class Policy:
         if end_of_step:
             key = END_OF_STEP
             self._detector.step_ended(used)
-        if key not in self._places:
-            self._places[key] = Place(used, clean=None)
-        place = self._place = self._places[key]
-        place.watch(used, self._collections)
+        if key not in self._sites:
+            self._sites[key] = CallSite(used, clean=None)
+        site = self._site = self._sites[key]
+        site.watch(used, self._collections)
         if used > self._most_left + self._hard_allowance(self._most_left, reading):
-            return self._minor(now)  # whatever this place has seen
+            return self._minor(now)  # whatever this site has seen
         if self._has_grown(reading, now, timing):
-            if timing is not Timing.POOR or place.passed_over:
+            if timing is not Timing.POOR or site.passed_over:
                 return self._minor(now)
-            place.pass_over(used)
+            site.pass_over(used)
         budget = self._budget and self._budget.bytes_of(reading.capacity)
         if budget and self._live(min(used, self._left)) > budget and self._fulls.is_open(now):
             return Action.FULL
@@ -145,16 +145,16 @@ class Policy:
             return True
         if not (self._eager or self._detector.sees_leak()):
             return False
-        # A poor place waits for this much twice.
+        # A poor site waits for this much twice.
         headroom = self._headroom() // (1 if timing is Timing.UNKNOWN else 2)
-        grown = reading.used > self._place.baseline + max(headroom, self._place.spacing)
+        grown = reading.used > self._site.baseline + max(headroom, self._site.spacing)
         if grown and timing is Timing.GOOD:
             return True  # no more often than one placed by hand, so its time is not rationed
         overdue = now - self._last_minor >= self._period
         return (grown or overdue) and self._minors.is_open(now)
 
     def _minor(self, now: float) -> Action:
-        clean, floors = self._place.clean, self._place.floors
+        clean, floors = self._site.clean, self._site.floors
         left_behind = clean is not None and floors and floors[-1] > clean + self._headroom()
         # Now and then even if nothing has grown: data that was live may have been dropped.
         due = left_behind or now - self._last_full > ROUTINE_SECONDS
@@ -177,7 +177,7 @@ class Policy:
             self._after_full(used, started - self._renewal_seconds, ended)
         else:
             following = self._after_minor(reading, freed, started, ended)
-        self._place.collected(used, self._collections)
+        self._site.collected(used, self._collections)
         self._left, self._most_left = used, max(self._most_left, used)
         return following
 
@@ -185,17 +185,17 @@ class Policy:
         self._fulls.charge(started, ended)
         self._last_minor = self._last_full = ended  # or its time would count as a lull in garbage
         self._renewing = 0
-        place = self._place
-        fall = max(place.baseline - used, 0)
+        site = self._site
+        fall = max(site.baseline - used, 0)
         # Results that are held across collections become old, unless those are further apart.
-        too_close = place.rises >= 2 and fall >= place.stride
-        place.spacing = place.stride * 3 // 2 if too_close else place.spacing * 9 // 10
-        place.rises = 0
-        change_in_live = 0 if place.clean is None else used - place.clean
-        for other in self._places.values():
+        too_close = site.rises >= 2 and fall >= site.stride
+        site.spacing = site.stride * 3 // 2 if too_close else site.spacing * 9 // 10
+        site.rises = 0
+        change_in_live = 0 if site.clean is None else used - site.clean
+        for other in self._sites.values():
             other.shift(fall, change_in_live)
         self._most_left -= fall
-        self._clean = place.clean = used
+        self._clean = site.clean = used
 
     def _after_minor(self, reading: Reading, freed: int, started: float, ended: float) -> Action:
         if self._renewing:
@@ -204,9 +204,9 @@ class Policy:
         else:
             self._minors.charge(ended - self._minor_cost.of(ended - started, freed), ended)
         self._eager |= freed >= FRUITFUL or not reading.exact
-        place, used = self._place, reading.used
+        site, used = self._site, reading.used
         elapsed, self._last_minor = started - self._last_minor, started
-        rise = used - (place.floors[-1] if place.floors else place.baseline)
+        rise = used - (site.floors[-1] if site.floors else site.baseline)
         # It falls slowly, so that one slow step does not make the next one's peak go unread.
         self._garbage_rate = max((freed + rise) / max(elapsed, 1e-6), 0.9 * self._garbage_rate)
         if not reading.exact and freed + rise > HEADROOM:
@@ -214,12 +214,12 @@ class Policy:
             # would be longer each time. Keep to the fastest pace that was needed instead.
             self._period = min(self._period, elapsed)
         if rise >= max(MIB, freed // 16):
-            place.rises, place.stride = place.rises + 1, freed + rise
+            site.rises, site.stride = site.rises + 1, freed + rise
         elif not self._renewing:
-            place.rises = 0
-        if place.clean is None:
+            site.rises = 0
+        if site.clean is None:
             # What a first step leaves behind is most likely live: gradients, or results.
-            place.clean, most = used, self._clean + self._hard_allowance(self._clean, reading)
+            site.clean, most = used, self._clean + self._hard_allowance(self._clean, reading)
         else:
-            most = place.clean + self._allowance(place.clean, reading)
+            most = site.clean + self._allowance(site.clean, reading)
         return Action.LADDER if used > most else Action.NOTHING

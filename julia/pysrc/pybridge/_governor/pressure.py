@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from pybridge._governor.accounts import MIB
 from pybridge._governor.budget import Budget, parse_budget
+from pybridge._governor.call_sites import BRIDGE_CALL, END_OF_STEP, Timing
 from pybridge._governor.ladder import Reclaimed, in_julia, ladder
-from pybridge._governor.places import BRIDGE_CALL, END_OF_STEP, Timing
 from pybridge._governor.policy import Action, Policy, Reading
 from pybridge._governor.readings import Gauges, keep_freed_pages
 
-# A place's checks take about 1% of the time, or up to 6% when memory is growing fast.
+# A site's checks take about 1% of the time, or up to 6% when memory is growing fast.
 _LONGEST_WAIT, _SHORTEST_WAIT = 100, 16  # times a check's own cost
 _STAGES = {Action.MINOR: "julia_minor", Action.RENEWAL: "julia_renewal", Action.FULL: "julia_full"}
 _FIRST_CHECKS = 3  # of a function's calls, which come without a wait
@@ -139,7 +139,7 @@ def _current() -> _Governor:
 
 
 def check(key: int) -> float:
-    """Check at a place, and say for how many seconds it can be left alone."""
+    """Check at a site, and say for how many seconds it can be left alone."""
     return _current().check(key)[1]
 
 

@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import psutil
-
-from pybridge._governor.limits import device_limit, host_limit, shared_room
+from pybridge import _torch_private as private
+from pybridge._governor.limits import device_limit, host_limit, psutil, shared_room
 from pybridge._governor.policy import Reading
 
 _LIMIT_LIFETIME = 0.25  # seconds; a limit costs far more to read than the use does
@@ -40,7 +39,7 @@ def loaded_torch() -> Any:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return int(psutil().Process().memory_info().rss)
 
 
 def shared_bytes() -> int:
@@ -113,7 +112,11 @@ def accelerator() -> Any:
         kind = torch and torch.accelerator.current_accelerator()
         module = kind and torch.get_device_module(kind)
         if kind and kind.type == "mps":  # its own functions would all start Metal
-            return module if torch._C._accelerator_isAllocatorInitialized() else None
+            return (
+                module
+                if private.has_started_allocator and private.has_started_allocator()
+                else None
+            )
         return module if module and module.is_initialized() else None
     except (AttributeError, RuntimeError):  # there is none, or this torch cannot say
         return None
@@ -161,7 +164,7 @@ def pinned_bytes() -> int:
 def empty_pinned_cache() -> None:
     if pinned_bytes():
         torch = loaded_torch()
-        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+        (getattr(torch.accelerator, "empty_host_cache", None) or private.empty_host_cache)()
 
 
 class Gauges:

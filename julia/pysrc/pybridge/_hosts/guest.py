@@ -1,4 +1,4 @@
-"""Undoing what Julia's start does to the process. The rest is `julia/python/process.py`'s."""
+"""Undoing what Julia's start does to the process. The rest is `process.py`'s."""
 
 import contextlib
 import ctypes

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from pybridge._errors import SetupError
 
-MINIMUM_VERSION = (1, 10)
-MINIMUM = ".".join(map(str, MINIMUM_VERSION))
+# As in `julia/src/abi/private.jl`: PyBridge uses parts of Julia that any release may change.
+OLDEST, NEWEST = (1, 10), (1, 12)
+SUPPORTED = " to ".join(".".join(map(str, version)) for version in (OLDEST, NEWEST))
 
 _LIBRARY = {"darwin": "lib/libjulia.dylib", "win32": "bin/libjulia.dll"}.get(
     sys.platform, "lib/libjulia.so"
@@ -60,9 +61,9 @@ def find_julia() -> Julia:
     if chosen:
         return inspect_julia(
             chosen,
-            f"Point PYBRIDGE_JULIA at the executable of Julia {MINIMUM} or later, or unset it.",
+            f"Point PYBRIDGE_JULIA at the executable of Julia {SUPPORTED}, or unset it.",
         )
-    cure = f"Run `pybridge setup` to install Julia {MINIMUM} or later, or set PYBRIDGE_JULIA."
+    cure = f"Run `pybridge setup` to install Julia {SUPPORTED}, or set PYBRIDGE_JULIA."
     command = _recorded() or shutil.which("julia")
     if command is None:
         raise SetupError(f"found no Julia. {cure}")
@@ -77,8 +78,9 @@ def inspect_julia(command: str | Path, cure: str) -> Julia:
     if match is None:
         raise SetupError(f"{found} is not Julia. {cure}")
     version = match[1]
-    if (int(match[2]), int(match[3])) < MINIMUM_VERSION:
-        raise SetupError(f"{found} is Julia {version}, which is too old. {cure}")
+    if not OLDEST <= (release := (int(match[2]), int(match[3]))) <= NEWEST:
+        fault = "too old" if release < OLDEST else "newer than pybridge supports"
+        raise SetupError(f"{found} is Julia {version}, which is {fault}. {cure}")
     executable = Path(found).resolve()
     library = executable.parent.parent / _LIBRARY
     if not library.is_file():  # a launcher, such as juliaup's, or a distribution's own layout

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from pybridge import _torch_private as private
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import loops_of
 from pybridge._kernels.operations import NEVER_FUSED, function_of
@@ -66,7 +67,7 @@ class Program:
             return False
         if not _is_flat(operands, 2):
             return False
-        storages = [x.untyped_storage()._cdata for x in operands]
+        storages = [private.storage_id(x.untyped_storage()) for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
             return False  # torch cannot compile a write to one of two views, at any size
         if self._rounds_to_half and not _compiler_rounds(self.device):
@@ -84,7 +85,7 @@ class Program:
         try:
             # Detached, or torch would compile again for each rank of their bases.
             return self._compiled[aligned]([x.detach() for x in operands], [*scalars, _TRUE])
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except private.CompileError as error:
             _uncompiled.add(self.device.type)
             _log.warning(
                 "pybridge: torch.compile failed, so updates on %s run unfused, several times "
@@ -141,7 +142,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
     own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
     # Inductor would otherwise skip each rounding to half precision, which a rule may depend on.
     compiled = torch.compile(own, dynamic=True, options={"emulate_precision_casts": True})
-    if not torch._dynamo.config.disable:
+    if not private.dynamo_config.disable:
         _announce()
     return compiled
 
@@ -193,7 +194,7 @@ def run_kernel(text: str, scalars: list[Any], loops: list[list[Any]]) -> None:
         packed = [torch.cat(column) if count > 1 else column[0] for column in columns]
         run(packed)
         for i in program.written if count > 1 else ():
-            torch._foreach_copy_(columns[i], packed[i].split(lengths[start:stop]))
+            private.copy_each(columns[i], packed[i].split(lengths[start:stop]))
         start = stop
 
 

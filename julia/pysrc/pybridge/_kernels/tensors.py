@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from pybridge import _torch_private as private
+from pybridge._exchange.tensors import unguarded
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import Bundle
 from pybridge._memory.moving import check_memory, is_dense
@@ -24,7 +26,7 @@ def _address(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
     address = storage.data_ptr()
     is_made_up = not address and _keeps_bytes_elsewhere(tensor.device)
-    return (storage._cdata << 16) % 2**62 if is_made_up else address
+    return (private.storage_id(storage) << 16) % 2**62 if is_made_up else address
 
 
 def outline(tensor: Any) -> tuple[Any, ...]:
@@ -34,6 +36,8 @@ def outline(tensor: Any) -> tuple[Any, ...]:
             f"a TorchArray wraps a torch tensor, not a {type(tensor).__name__}. "
             "Convert it with torch.as_tensor. A .grad is None until backward has reached it."
         )
+    tensor = unguarded(tensor)
+    weights = getattr(tensor, "_pybridge_weights", None)
     local, sharding = shards.local_part(tensor) if shards.is_dtensor(tensor) else (tensor, 0)
     if not is_dense(local) or local.is_quantized or local.is_conj() or local.is_neg():
         raise ValueError(
@@ -41,13 +45,13 @@ def outline(tensor: Any) -> tuple[Any, ...]:
             "dequantize(), resolve_conj() or resolve_neg()."
         )
     # Detached, so that it holds no graph, and `p.data = ...` cannot change it.
-    local = local.detach()
+    local = local if weights else local.detach()
     if not (address := _address(local)):
         check_memory(local, "this tensor")
     strides = torch.empty(tensor.shape, device="meta").stride() if sharding else local.stride()
     held = sharding and local.numel()
     form = _form(local.dtype, local.device, sharding, held, tensor.shape, strides)
-    return form, local, address, local.storage_offset()
+    return f"{form} watched" if weights else form, local, address, local.storage_offset()
 
 
 def outline_of_all(members: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -65,18 +69,22 @@ def _form(
     return " ".join(map(str, (name, device, dtype.itemsize, sharding, held, *shape, *strides)))
 
 
-def new_block(device: str, dtype: str, length: int, initial: Any) -> tuple[torch.Tensor, int]:
+def new_storage(device: str, dtype: str, length: int, initial: Any) -> tuple[torch.Tensor, int]:
     with torch.inference_mode(False):  # or it could not be written outside that mode
         tensor = torch.empty(length, dtype=getattr(torch, dtype), device=device)
         return tensor if initial is None else tensor.fill_(initial), _address(tensor)
 
 
 def tensor_of(
-    block: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, number: int
+    storage: torch.Tensor,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+    number: int,
 ) -> torch.Tensor:
     if number:
-        return shards.assembled(block, offset, number)
-    return block.as_strided(shape, strides, offset).detach()
+        return shards.assembled(storage, offset, number)
+    return storage.as_strided(shape, strides, offset).detach()
 
 
 def on_host(tensor: torch.Tensor, dtype: str) -> torch.Tensor:

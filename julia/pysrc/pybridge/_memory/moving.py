@@ -1,20 +1,15 @@
-"""Moving parameters to other memory, and the tensors that alias them."""
+"""Moving tensors to other memory, along with the tensors that alias them."""
 
 import collections
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from pybridge import _torch_private as private
+from pybridge._exchange.tensors import may_have_more
 from pybridge._memory.pages import page_out
-
-# The devices on which a storage's pointer names a buffer, and is not the address of its memory.
-_OPAQUE = {"mps"}
-
-
-def has_addresses(tensor: torch.Tensor) -> bool:
-    """If not, its pointer means something only beside others into the same storage."""
-    return tensor.device.type not in _OPAQUE
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -28,11 +23,6 @@ def reach(tensor: torch.Tensor) -> int:
         return 0
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
-
-
-def lies_within(tensor: torch.Tensor, outer: torch.Tensor) -> bool:
-    """Whether `outer` spans all of `tensor`, which is on the same storage."""
-    return 0 <= tensor.data_ptr() - outer.data_ptr() <= reach(outer) - reach(tensor)
 
 
 def has_its_memory(tensor: torch.Tensor) -> bool:
@@ -50,93 +40,71 @@ def check_memory(tensor: torch.Tensor, what: str) -> None:
 
 def is_held_once(tensor: torch.Tensor) -> bool:
     """Whether it is known that no view, graph or export holds `tensor`, but only Python."""
-    count = getattr(tensor, "_use_count", None)
-    return count is not None and count() == 1
+    return private.tensor_users is not None and private.tensor_users(tensor) == 1
 
 
-def _live_tensors() -> Iterator[torch.Tensor]:
-    """It takes tens of milliseconds, so callers first make sure that there is one to find."""
-    plain = (torch.Tensor, torch.nn.Parameter)
-    return (x for x in gc.get_objects() if type(x) in plain)
+def tensors_on(storages: Iterable[torch.UntypedStorage]) -> dict[int, list[torch.Tensor]]:
+    """By the id of each storage, the tensors on it. The search takes tens of milliseconds."""
+    wanted, plain = set(map(id, storages)), (torch.Tensor, torch.nn.Parameter)
+    found = collections.defaultdict(list)
+    for tensor in (x for x in gc.get_objects() if type(x) in plain) if wanted else ():
+        try:
+            if is_dense(tensor) and id(tensor.untyped_storage()) in wanted:
+                found[id(tensor.untyped_storage())].append(tensor)
+        except RuntimeError:  # it is being traced, or is inside vmap
+            continue
+    return found
 
 
-def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    try:
-        return tensor.untyped_storage() if is_dense(tensor) else None
-    except RuntimeError:  # it is being traced, or is inside vmap
-        return None
-
-
-def _repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, shift: int = 0) -> None:
-    offset = int(tensor.storage_offset()) + shift // tensor.element_size()
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    tensor.data = empty.set_(storage, offset, tensor.shape, tensor.stride())
-
-
-def followers_of(
-    parameters: Sequence[torch.Tensor], aliases: Iterable[torch.Tensor] = ()
-) -> dict[int, list[torch.Tensor]]:
-    """What must move with each parameter, by its id: its views, and any of `aliases` within it."""
-    found: dict[int, dict[int, torch.Tensor]] = collections.defaultdict(dict)
-    # A view holds its base, so a parameter that only Python holds has none.
-    if not all(map(is_held_once, parameters)):
-        for tensor in _live_tensors():
-            found[id(tensor._base)][id(tensor)] = tensor
-    by_storage: dict[int, dict[int, torch.Tensor]] = collections.defaultdict(dict)
-    for tensor in aliases:
-        by_storage[id(storage_of(tensor))][id(tensor)] = tensor
-    followers = {}
-    for p in parameters:
-        near = found[id(p)] | by_storage[id(p.untyped_storage())]
-        followers[id(p)] = [
-            tensor
-            for tensor in near.values()
-            if tensor is not p
-            and storage_of(tensor) is p.untyped_storage()
-            and lies_within(tensor, p)
+def aliases_of(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """For each, the other tensors that lie within it: its views, its `.data`, a `state_dict()`."""
+    sharing = collections.Counter(tensor.untyped_storage() for tensor in tensors)
+    found = tensors_on(storage for storage, n in sharing.items() if may_have_more(storage, n))
+    return [
+        [
+            other
+            for other in found[id(tensor.untyped_storage())]
+            if other is not tensor
+            and 0 <= other.data_ptr() - tensor.data_ptr() <= reach(tensor) - reach(other)
         ]
-    return followers
+        for tensor in tensors
+    ]
 
 
-def move(parameter: torch.Tensor, copy: torch.Tensor, followers: Iterable[torch.Tensor]) -> None:
-    """Make `parameter` use the memory of `copy`, which has its values."""
-    shift = int(copy.storage_offset() - parameter.storage_offset()) * parameter.element_size()
-    if reach(copy) == reach(parameter):  # or its gaps were closed, and no view of it would fit
-        for tensor in followers:
-            _repoint(tensor, copy.untyped_storage(), shift)
-    page_out(parameter)
-    parameter.data = copy
+def may_be_exported(tensor: torch.Tensor) -> bool:
+    """NumPy and Julia each hold a detached tensor, and make its storage non-resizable."""
+    return private.base(tensor) is None and not tensor.untyped_storage().resizable()
+
+
+def repoint(tensors: Iterable[torch.Tensor], storage: torch.UntypedStorage, shift: int = 0) -> None:
+    """Put them on `storage`, `shift` bytes further in than they were on their own."""
+    for tensor in tensors:
+        if may_be_exported(tensor):
+            # NumPy keeps a bare pointer, and trusts this tensor to hold the memory.
+            weakref.finalize(tensor, id, tensor.untyped_storage())
+        offset = int(tensor.storage_offset()) + shift // tensor.element_size()
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        tensor.data = empty.set_(storage, offset, tensor.shape, tensor.stride())
+
+
+def move(tensor: torch.Tensor, copy: torch.Tensor, aliases: Iterable[torch.Tensor]) -> None:
+    """Make `tensor` and its `aliases` use the memory of `copy`, which has its values."""
+    shift = int(copy.storage_offset() - tensor.storage_offset()) * tensor.element_size()
+    if reach(copy) == reach(tensor):  # or its gaps were closed, and no view of it would fit
+        repoint(aliases, copy.untyped_storage(), shift)
+    page_out(tensor)
+    tensor.data = copy
 
 
 def is_misaligned(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() % tensor.dtype.to_real().itemsize != 0
+    """Whether it lies off its elements' alignment, as it may in a mapped file."""
+    is_plain = tensor.is_cpu and is_dense(tensor)
+    return is_plain and tensor.data_ptr() % tensor.dtype.to_real().itemsize != 0
 
 
 def align(parameters: Iterable[torch.Tensor]) -> None:
-    """Move those that lie off their elements' alignment, as in a mapped file, to torch's memory."""
-    odd = [p for p in parameters if p.is_cpu and is_dense(p) and is_misaligned(p)]
-    followers, sharing = followers_of(odd), collections.defaultdict(list)
-    for parameter in odd:
-        sharing[id(parameter.untyped_storage())].append(parameter)
-    for tied in sharing.values():
-        storage = tied[0].untyped_storage().clone()
-        for parameter in tied:
-            page_out(parameter)
-            for tensor in (*followers[id(parameter)], parameter):
-                _repoint(tensor, storage)
-
-
-def evict(storages: Sequence[torch.UntypedStorage], spares: Callable[[torch.Tensor], bool]) -> None:
-    """Give the tensors on `storages` a copy, so that a write to the old memory leaves them be."""
-    if not storages:
-        return
-    wanted = {id(storage) for storage in storages}
-    copies: dict[int, torch.UntypedStorage] = {}
-    for tensor in _live_tensors():
-        storage = storage_of(tensor)
-        if storage is not None and id(storage) in wanted and not spares(tensor):
-            if id(storage) not in copies:
-                copies[id(storage)] = storage.clone()
-                # NumPy and DLPack keep a bare pointer, and trust the tensor to hold its memory.
-                vars(copies[id(storage)])["_pybridge_former"] = storage
-            _repoint(tensor, copies[id(storage)])
+    """Move the misaligned ones to torch's own memory."""
+    odd = list(filter(is_misaligned, parameters))
+    for parameter, aliases in zip(odd, aliases_of(odd), strict=True):
+        if is_misaligned(parameter):  # or it has moved as an alias of an earlier one
+            move(parameter, parameter.detach().clone(), aliases)

@@ -27,19 +27,11 @@ class Zeros:
         else:
             self.tensor = torch.zeros(length, dtype=dtype, device=device)
 
-    def discard(self) -> bool:
-        """Zero it if that frees its memory, and say whether it did."""
-        if self._pages is None:
-            return False
-        try:
-            self._pages.madvise(mmap.MADV_DONTNEED)
-        except OSError:  # the pages are locked
-            return False
-        return True
-
     def clear(self) -> None:
-        if not self.discard():
-            self.tensor.zero_()
+        if self._pages is not None:
+            with contextlib.suppress(OSError):  # the pages are locked
+                return self._pages.madvise(mmap.MADV_DONTNEED)
+        self.tensor.zero_()
 
 
 def page_out(tensor: torch.Tensor) -> None:

@@ -4,9 +4,10 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import itertools
 import sys
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
@@ -38,16 +39,20 @@ def items_in(container: Any) -> list[Any]:
     return [] if "__builtins__" in container else list(container.values())  # not a namespace's
 
 
-def leaves(root: Any) -> Iterator[Any]:
-    """What is in the tuples, lists and dicts of `root`, and is none of those itself."""
-    pending, seen = [root], set()
-    while pending:
-        value = pending.pop()
+def leaves(root: Any, most: int | None = None) -> list[Any]:
+    """What is in the tuples, lists and dicts of `root`, and is none of those itself.
+
+    Of each container inside `root`, only the first `most` items count.
+    """
+    found, seen = [], set()
+    for value in (pending := [root]):
         if not isinstance(value, (tuple, list, dict)):
-            yield value
+            found.append(value)
         elif id(value) not in seen:
             seen.add(id(value))
-            pending.extend(value.values() if isinstance(value, dict) else value)
+            items = value.values() if isinstance(value, dict) else value
+            pending += items if value is root else itertools.islice(items, most)
+    return found
 
 
 def to_host(value: Any) -> Any:

@@ -18,15 +18,15 @@ class Objective:
     """A torch model as a function of one flat vector, for an optimiser in either language.
 
     Args:
-        model: Its trainable parameters, all on one device, move into the flat vector. An earlier
+        model: Its trainable parameters, all on one device, make up the flat vector. An earlier
             Objective over any of them is closed.
         loss: ``loss(model, *batch, **keywords)`` gives a scalar tensor, or ``(tensor, metrics)``.
         dtype: The type of `parameters` and `gradient`. If the model has others, the vectors are a
             master copy, and the model keeps its own types. The default is the narrowest that
             holds every parameter, which for mixed precision is float32.
-        staged: Whether `parameters` and `gradient` are host mirrors, copied once each way at each
-            call. The default is to stage a model on a device, unless Julia is running with a
-            package that shares that device's memory.
+        staged: Whether `parameters` and `gradient` are copies on the host, which are kept in step
+            with the model. The default is to stage a model on a device, unless Julia is running
+            with a package that shares that device's memory.
         distributed: Whether ranks start from rank 0's weights and average the loss and the
             gradient, or the process group that does. The default is to do so under torchrun, or
             if ``torch.distributed`` is initialised.
@@ -55,8 +55,7 @@ class Objective:
         self._adopt(Engine(model, loss, staged, distributed, dtype, on_device), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
-        # This object and its Julia twin both hold the engine, which holds neither. A cycle
-        # through both heaps could never be collected.
+        # `twin` is the `Twin` of `from_python.jl`, which says who holds whom.
         self._engine = engine
         self._twin = twin
         engine.front = weakref.ref(self)
@@ -72,7 +71,7 @@ class Objective:
     def _for_julia(self) -> Any:
         """Always the same twin, so that the handles are the same at every call."""
         if self._twin is None:
-            with self._engine.lock:
+            with self._engine.turns:
                 self._twin = self._twin or _gate.request("objective_around", self._engine)
         return self._twin
 
@@ -84,7 +83,7 @@ class Objective:
         return self._engine.differentiate(Batch(batch, keywords))
 
     def evaluate(self, /, *batch: Any, **keywords: Any) -> float:
-        """Return the loss on `batch` in eval mode, with the newest weights and no graph.
+        """Return the loss on `batch` in eval mode, with the weights frozen.
 
         It sets `metrics`, and leaves `gradient`, the buffers and each module's mode as they were.
         """
@@ -114,30 +113,30 @@ class Objective:
     @property
     def parameters(self) -> "torch.Tensor":
         """The trainable weights, flat. Writing to it, or assigning to it, changes the model."""
-        return self._engine.before_use().parameters.flat
+        return self._engine.vector(gradient=False)
 
     @parameters.setter
     def parameters(self, values: "torch.Tensor") -> None:
-        _assign(self.parameters, values)
+        self._engine.assign(values, gradient=False)
 
     @property
     def gradient(self) -> "torch.Tensor":
         """The gradient of the last call, laid out as `parameters`."""
-        return self._engine.bound.gradient.flat
+        return self._engine.vector(gradient=True)
 
     @gradient.setter
     def gradient(self, values: "torch.Tensor") -> None:
-        _assign(self.gradient, values)
+        self._engine.assign(values, gradient=True)
 
     @property
     def named_parameters(self) -> "dict[str, torch.Tensor]":
         """Each parameter's part of `parameters`, in its own shape, by torch's name."""
-        return self._engine.before_use().parameters.named
+        return self._engine.named(gradient=False)
 
     @property
     def named_gradients(self) -> "dict[str, torch.Tensor]":
         """Each parameter's part of `gradient`, in its own shape, by torch's name."""
-        return self._engine.bound.gradient.named
+        return self._engine.named(gradient=True)
 
     @property
     def metrics(self) -> Any:
@@ -154,9 +153,9 @@ class Objective:
         return dict(self._engine.layout)
 
     def sync(self) -> None:
-        """Bring the model up to date with `parameters` now, as the next call would.
+        """Give the model what was written to `parameters` through a raw pointer.
 
-        If they are staged or a master copy, do this before you save the model or call it yourself.
+        Every other write reaches the model on its own.
         """
         self._engine.sync()
 
@@ -164,7 +163,7 @@ class Objective:
         """Give the model ordinary weights back, and release Julia's handles."""
         self._engine.close()
         if self._twin is not None and _gate.can_enter():
-            _gate.request("release!", self._twin)
+            _gate.request("release!", self)
 
     def __enter__(self) -> Self:
         return self
@@ -177,13 +176,5 @@ class Objective:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "an Objective cannot be pickled or copied. Save model.state_dict(), after sync(), "
-            "and make a new Objective."
+            "an Objective cannot be pickled or copied. Save model.state_dict(), and make a new one."
         )
-
-
-def _assign(flat: "torch.Tensor", values: "torch.Tensor") -> None:
-    from pybridge._objective.checks import check_flat
-
-    if values is not flat:  # as it is in `obj.parameters -= step`
-        flat.copy_(check_flat(values, flat, "what is assigned"))

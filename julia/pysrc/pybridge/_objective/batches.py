@@ -1,10 +1,13 @@
-"""What a call computes on: one batch, or the weighted mean over many."""
+"""What a call computes on, one batch or the weighted mean over many, and the metrics of that."""
 
 import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pybridge import _torch_private as private
+from pybridge._memory.trees import leaves, map_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -22,20 +25,13 @@ class Batch(NamedTuple):
     position: int = 0
 
     def versions(self) -> "list[tuple[torch.Tensor, int]]":
-        """The tensors in its tuples, lists and dicts whose writes torch counts, and the counts."""
-        found, seen, tensor_class = [], set(), sys.modules["torch"].Tensor
-        pending = [*self.args, *self.keywords.values()]
-        for value in pending:
-            if isinstance(value, tensor_class):
-                if not value.is_inference():
-                    found.append((value, value._version))
-            elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
-                seen.add(id(value))
-                # A long list is data, such as token ids, and searching it would cost each step.
-                pending += itertools.islice(
-                    value.values() if isinstance(value, dict) else value, 64
-                )
-        return found
+        """The tensors in it whose writes torch counts, and the counts."""
+        tensor = sys.modules["torch"].Tensor
+        # A long list is data, such as token ids, and searching it would cost each step.
+        found = leaves([*self.args, *self.keywords.values()], most=64)
+        return [
+            (x, private.version(x)) for x in found if isinstance(x, tensor) and not x.is_inference()
+        ]
 
 
 def written_batch(consequence: str) -> RuntimeError:
@@ -80,3 +76,30 @@ class Batches(NamedTuple):
                 f"not a {type(item).__name__}. For one argument, write (x,)."
             )
         return Batch(tuple(item), self.keywords)
+
+
+def split_metrics(result: Any) -> tuple[Any, Any]:
+    """The loss, and its metrics or None. They hold no graph and no device."""
+    if not (isinstance(result, tuple) and len(result) == 2):
+        return result, None
+    return result[0], map_tensors(result[1], _plain)
+
+
+def _plain(tensor: "torch.Tensor") -> Any:
+    return tensor.item() if tensor.ndim == 0 else tensor.detach().to("cpu", copy=True)
+
+
+def blend(mean: Any, new: Any, share: float, seen: dict[int, Any]) -> Any:
+    """`new`, with each number replaced by its running mean, of which it makes up `share`."""
+    if isinstance(mean, (int, float, complex)) and isinstance(new, (int, float, complex)):
+        return mean if mean == new else mean * (1 - share) + new * share
+    if id(new) in seen:
+        return seen[id(new)][1]
+    seen[id(new)] = new, new
+    if isinstance(mean, Mapping) and isinstance(new, dict):
+        for key in new.keys() & mean.keys():
+            new[key] = blend(mean[key], new[key], share, seen)
+    elif isinstance(new, (tuple, list)) and type(mean) is type(new) and len(mean) == len(new):
+        items = [blend(old, item, share, seen) for old, item in zip(mean, new, strict=True)]
+        seen[id(new)] = new, type(new)(*items) if hasattr(new, "_fields") else type(new)(items)
+    return seen[id(new)][1]

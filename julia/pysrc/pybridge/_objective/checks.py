@@ -1,24 +1,15 @@
 """What an Objective refuses, found before anything is changed."""
 
 import functools
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from pybridge._memory.moving import check_memory, has_addresses, is_dense, reach
+from pybridge._memory.moving import check_memory, is_dense, reach
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
-
-
-class ModelChanged(RuntimeError):
-    def __str__(self) -> str:
-        return (
-            "the model's trainable parameters changed after this Objective was made: "
-            f"{self.args[0]}. Undo that, or make a new Objective."
-        )
 
 
 def trainable_parameters(model: Any) -> dict[str, nn.Parameter]:
@@ -67,17 +58,12 @@ def _check_dense(name: str, parameter: nn.Parameter) -> None:
     check_memory(parameter, repr(name))
 
 
-def _address_space(tensor: torch.Tensor) -> str:
-    """Names the memory within which the pointer of `tensor` can be compared with others."""
-    buffer = "" if has_addresses(tensor) else tensor.untyped_storage().data_ptr()
-    return f"{tensor.device} {buffer}"
-
-
 def _check_separate(tensors: dict[str, torch.Tensor], trainable: dict[str, nn.Parameter]) -> None:
     extents = sorted(
-        (_address_space(tensor), tensor.data_ptr(), reach(tensor), name)
-        for name, tensor in tensors.items()
-        if is_dense(tensor) and not tensor.is_meta and tensor.numel()
+        # On MPS a pointer names a buffer, and means something only within that.
+        (f"{x.device} {x.is_mps and x.untyped_storage().data_ptr()}", x.data_ptr(), reach(x), name)
+        for name, x in tensors.items()
+        if is_dense(x) and not x.is_meta and x.numel()
     )
     # The furthest end so far, of the trainable ones and of the rest.
     ends = {True: (("", 0), ""), False: (("", 0), "")}
@@ -85,8 +71,8 @@ def _check_separate(tensors: dict[str, torch.Tensor], trainable: dict[str, nn.Pa
         for is_trainable, (end, other) in ends.items():
             if (space, start) < end and (is_trainable or name in trainable):
                 raise ValueError(
-                    f"{other!r} and {name!r} are distinct tensors on one storage, and flattening "
-                    "would untie them. Use one Parameter object for both, or clone one."
+                    f"{other!r} and {name!r} are distinct tensors on one storage, which a flat "
+                    "vector cannot hold. Use one Parameter object for both, or clone one."
                 )
         ends[name in trainable] = max(ends[name in trainable], ((space, start + nbytes), name))
 
@@ -113,25 +99,6 @@ def vector_dtype(trainable: dict[str, nn.Parameter], wanted: Any) -> torch.dtype
             f"Choose {least}, or convert the model."
         )
     return wanted
-
-
-def warn_if_shared(parameters: dict[str, nn.Parameter]) -> None:
-    name = next((name for name, p in parameters.items() if p.is_cpu and p.is_shared()), None)
-    if name is not None:
-        warnings.warn(
-            f"{name!r} is in shared memory, and an Objective moves it out: other processes will "
-            "not see it train. Train a shared model with JuliaOptimizer, or use torchrun.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-
-
-def check_flat(values: Any, like: torch.Tensor, what: str) -> torch.Tensor:
-    if not isinstance(values, torch.Tensor) or values.shape != like.shape:
-        raise ValueError(
-            f"{what} must be a flat tensor of {len(like)} elements, in the order of `layout`."
-        )
-    return values.detach()
 
 
 def check_loss(value: Any, *, needs_graph: bool) -> torch.Tensor:

@@ -1,41 +1,49 @@
-"""The steps of an Objective. Python's and Julia's `Objective` are both fronts for this.
+"""The calls of an Objective. Python's and Julia's `Objective` are both fronts for this.
 
-A call goes one way: through the reducer, over its batches, through the retry, to `Bound.run`.
+A call goes one way: through the ranks, over its batches, through the retry, to one pass.
 """
 
+import contextlib
 import functools
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from pybridge._objective import hessian, metrics
-from pybridge._objective.batches import Batch, Batches, written_batch
-from pybridge._objective.bound import Bound, Differentiate
-from pybridge._objective.buffers import History, SavedBuffers
-from pybridge._objective.checks import ModelChanged, check_flat
-from pybridge._objective.generators import SavedGenerators
+from pybridge import _gate
+from pybridge import _torch_private as private
+from pybridge._objective import hessian, undo
+from pybridge._objective.aliased import Aliased, can_move, own_storage
+from pybridge._objective.batches import Batch, Batches, blend, split_metrics, written_batch
+from pybridge._objective.checks import check_loss, trainable_parameters, vector_dtype
+from pybridge._objective.copied import Copied
 from pybridge._objective.ranks import join_ranks
-from pybridge._objective.vectors import SUPERSEDED
-from pybridge._recovery import is_out_of_memory, retry_on_oom
+from pybridge._objective.vectors import Named, Vector, assign, guarded
+from pybridge._objective.weights import (
+    IN_PASS,
+    SUPERSEDED,
+    Weights,
+    close_objectives_over,
+)
+from pybridge._recovery import after_reclaiming, is_out_of_memory
 
 Data = Batch | Batches
-F = TypeVar("F", bound=Callable[..., Any])
-
-# By the id of a parameter, which can lie in only one flat vector.
-_owners: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+Differentiate = Callable[[torch.Tensor], None] | None  # what to do with a loss and its graph
 
 
-def _one_at_a_time(method: F) -> F:
-    @functools.wraps(method)
-    def locked(self: "Engine", *args: Any) -> Any:
-        with self.lock:
-            return method(self, *args)
-
-    return cast(F, locked)
+def _new_weights(model: nn.Module, staged: bool | None, wanted: Any, spare: int) -> Weights:
+    trainable = trainable_parameters(model)
+    dtype, parameters = vector_dtype(trainable, wanted), list(trainable.values())
+    if staged is None:
+        staged = not _gate.shares_memory_of(parameters[0].device)
+    close_objectives_over(parameters, SUPERSEDED)
+    if staged or any(p.dtype != dtype for p in parameters) or not can_move(parameters):
+        return Copied(model, trainable, spare, dtype, staged)
+    return Aliased(model, trainable, spare)
 
 
 class Engine:
@@ -53,230 +61,297 @@ class Engine:
                 "on_device keeps the vectors where the model is, and staged keeps them on the "
                 "host. Leave out one or the other."
             )
+        if not callable(loss):
+            raise TypeError(
+                f"the loss must be a function loss(model, *batch), not a {type(loss).__name__}."
+            )
         self.on_device, staged = on_device, False if on_device else staged
-        self._reducer = reducer = join_ranks(distributed)
-        self._claimed: set[int] = set()
-        self.lock = threading.RLock()  # held by the thread that computes
+        self._model, self._loss, self._ranks = model, loss, join_ranks(distributed)
+        self.turns = threading.RLock()  # held by the thread that computes
         with torch.inference_mode(False):
-            bound = reducer.agree_on(lambda: Bound(model, loss, staged, dtype, reducer.spare))
-            self._claim(bound)
-            bound.flat.bind(bound.attributes())
-            reducer.share_weights(bound)
-            bound.take_in()
-        self._state: Bound | str = bound  # or why it is closed
-        self._history = History()
-        self.layout = {slot.name: slot.span for slot in bound.flat.slots}
+            weights = self._ranks.agree_on(lambda n: _new_weights(model, staged, dtype, n))
+            weights.take_in(weights.everything)
+            self._vectors: list[Vector] = [
+                guarded(own_storage(x), weights) for x in (weights.data, weights.gradient)
+            ]
+        self._weights, weights.on_close = weights, weakref.WeakMethod(self._drop)
+        self._named: dict[int, Named] = {}
+        self._seed = torch.ones((), device="cpu")
+        self._draws: bool | None = None  # whether the loss uses NumPy's or Python's generator
+        self.layout = {part.name: part.span for part in weights.parts}
         self.metrics: Any = None
         self.front: Any = None  # a weak reference to Python's Objective
 
     @property
-    def bound(self) -> Bound:
-        if isinstance(self._state, str):
-            raise RuntimeError(self._state)
-        return self._state
+    def weights(self) -> Weights:
+        if self._weights.closed:
+            raise RuntimeError(self._weights.closed)
+        return self._weights
 
-    def _claim(self, bound: Bound) -> None:
-        self._disclaim()
-        close_engines_over(bound.flat.parameters, SUPERSEDED)
-        self._claimed = set(map(id, bound.flat.parameters))
-        _owners.update(dict.fromkeys(self._claimed, self))
+    def vector(self, *, gradient: bool) -> Vector:
+        if self._weights.closed:
+            raise RuntimeError(self._weights.closed)
+        return self._vectors[gradient]
 
-    def _disclaim(self) -> None:
-        while self._claimed:
-            del _owners[self._claimed.pop()]
+    def assign(self, values: torch.Tensor, *, gradient: bool) -> None:
+        assign(self.vector(gradient=gradient), values)
 
-    def _take_in(self, modules: list[nn.Module], *, take_back: bool = True) -> bool:
-        bound = self.bound
-        if bound.follow(modules):
-            self._claim(bound)
-        return bound.take_in(take_back=take_back)
+    def named(self, *, gradient: bool) -> Named:
+        if gradient not in self._named:
+            flat, weights = self.vector(gradient=gradient).unguarded(), self.weights
+            with torch.inference_mode(False):
+                parts = ((part.name, guarded(part.of(flat), weights)) for part in weights.parts)
+                self._named[gradient] = Named(parts)
+        return self._named[gradient]
 
-    def before_use(self) -> Bound:
-        """Take in what torch has done since the last call, before the optimiser takes a step."""
-        bound = self.bound
-        guard = bound.guard
-        if guard.watched.value and not guard.frozen.value:
-            guard.watched.value = False
-            # A model that no longer fits may be put back, and if not the next call says so.
-            try:
-                guard.watched.value = self._take_in(bound.modules())
-            except (ModelChanged, ValueError):
-                return bound
-        return bound
-
-    @_one_at_a_time
     def sync(self) -> None:
-        bound = self.bound
-        self._take_in(bound.modules())
-        bound.storage.push_weights()
-        torch.clear_autocast_cache()
-        bound.guard.watched.value = True
+        with self.turns:
+            self.weights.sync()
 
-    @_one_at_a_time
     def differentiate(self, data: Data) -> float:
-        bound = self.bound
-        loss, self.metrics = self._call(data, bound.backward, bound.storage.message)
-        bound.storage.publish_gradient()
-        return loss
-
-    @_one_at_a_time
-    def loss_only(self, data: Data) -> float:
-        # Still with a graph: without one, torch may choose kernels that round differently.
-        loss, self.metrics = self._call(data, lambda _loss: None, self._message(0))
-        return loss
-
-    @_one_at_a_time
-    def evaluate(self, data: Data) -> float:
-        with self.bound.in_eval_mode():
-            loss, self.metrics = self._call(data, None, self._message(0), undo=True)
-        return loss
-
-    @_one_at_a_time
-    def hvp(self, vector: Any, data: Data) -> torch.Tensor:
-        bound = self.bound
-        like = bound.storage.data
-        message = self._message(len(like))
-        product = message[: len(like)]
-
-        def multiply(loss: torch.Tensor) -> None:
-            direction = check_flat(vector, like, "the vector").contiguous()
-            hessian.multiply(loss, bound.flat.slots, direction, product)
-
-        generators = SavedGenerators(bound.flat.device)
-        try:
-            with hessian.twice_differentiable():
-                self._call(data, multiply, message, undo=True)
-        finally:
-            generators.restore()
-        return product.to(like.device)
-
-    def _message(self, length: int) -> torch.Tensor:
-        return self.bound.storage.message.new_zeros(length + self._reducer.spare)
-
-    def save_buffers(self, modules: list[nn.Module]) -> SavedBuffers:
-        return SavedBuffers(modules, self._history)
-
-    def _call(
-        self,
-        data: Data,
-        differentiate: Differentiate | None,
-        message: torch.Tensor,
-        *,
-        undo: bool = False,
-    ) -> tuple[float, Any]:
-        """The mean loss over ranks, and this rank's metrics. `differentiate` fills `message`."""
-        bound = self.bound
-        modules = bound.modules()
-        buffers = self.save_buffers(modules)
-        extras = None
-
-        def compute() -> float:
-            nonlocal extras
-            if isinstance(data, Batch):
-                loss, extras = self._pass(data, differentiate, modules, buffers)
-            else:
-                result = message[: len(message) - self._reducer.spare]
-                loss, extras = self._mean_over(data, differentiate, result)
+        with self.turns:
+            weights = self.weights
+            try:
+                loss = self._call(data, self._backward, None)
+            except BaseException:
+                if not weights.closed:
+                    self._forget_gradient()
+                raise
+            if self._ranks.size > 1:
+                weights.put_out(weights.everything, gradient=True)
             return loss
 
+    def loss_only(self, data: Data) -> float:
+        with self.turns:
+            # Still with a graph: without one, torch may choose kernels that round differently.
+            return self._call(data, lambda _loss: None, self._message(0))
+
+    def evaluate(self, data: Data) -> float:
+        with self.turns, self._frozen():
+            return self._call(data, None, self._message(0), restores=True)
+
+    def hvp(self, vector: Any, data: Data) -> torch.Tensor:
+        with self.turns, hessian.twice_differentiable():
+            weights = self.weights
+            message, direction = self._message(weights.length), torch.empty_like(weights.data)
+            product, generators = message[: weights.length], undo.SavedGenerators(weights.device)
+
+            def multiply(loss: torch.Tensor) -> None:
+                assign(direction, vector, "the vector")
+                hessian.multiply(loss, weights, direction, product)
+
+            metrics, vector = self.metrics, getattr(vector, "unguarded", lambda: vector)()
+            try:
+                self._call(data, multiply, message, restores=True)
+            finally:
+                generators.restore()
+                self.metrics = metrics
+            return product
+
+    def _message(self, length: int) -> torch.Tensor:
+        return self.weights.message.new_zeros(length + self._ranks.spare)
+
+    @contextlib.contextmanager
+    def _frozen(self) -> Iterator[None]:
+        """Not `no_grad`, under which a loss could not differentiate by its input."""
+        modes = [(module, module.training) for module in self.weights.modules()]
+        trainable = [p for p in self._model.parameters() if p.requires_grad]
         try:
-            loss = self._reducer.average(compute, message)
-        except BaseException:
-            undo = True
-            raise
+            self._model.eval()
+            for parameter in trainable:
+                parameter.requires_grad_(False)
+            yield
         finally:
-            buffers.restore() if undo else buffers.learn()
-            bound.storage.end_call()
-            bound.guard.watched.value = True
-        return loss, extras
+            for parameter in trainable:
+                parameter.requires_grad_(True)
+            for module, mode in modes:
+                if module.training != mode:
+                    module.train(mode)  # which a module may have overridden to do more
+            for module, mode in modes:
+                module.training = mode
+
+    def _call(
+        self, data: Data, differentiate: Differentiate, message: Any, *, restores: bool = False
+    ) -> float:
+        """The mean loss over ranks. `differentiate` fills `message`, or with none the gradient."""
+        weights, fills = self._weights, message is None
+        message, modules = weights.message if fills else message, weights.modules()
+        buffers = undo.save_buffers(modules)
+
+        def compute() -> tuple[float, Any]:
+            weights.follow(modules, to_train=differentiate is not None)
+            if weights.has_escaped and not weights.lock.value:
+                weights.sync()
+            if isinstance(data, Batches):
+                result = message[: len(message) - self._ranks.spare]
+                return self._mean_over(data, differentiate, fills, result)
+            outcome = self._pass(data, differentiate, fills, buffers)
+            if fills:
+                weights.take_in(weights.everything)
+            return outcome
+
+        try:
+            loss, metrics = self._ranks.average(compute, message)
+        except BaseException as error:
+            if complaint := undo.put_back(buffers):
+                error.add_note(complaint)
+            if isinstance(error, RuntimeError) and not weights.closed:
+                weights.check_fit(weights.everything)  # which names the cause, if it is that
+            raise
+        if restores and (complaint := undo.put_back(buffers)):
+            raise RuntimeError(complaint)
+        self.metrics = metrics
+        return loss
 
     def _mean_over(
-        self, batches: Batches, differentiate: Differentiate | None, result: torch.Tensor
+        self, batches: Batches, differentiate: Differentiate, fills: bool, result: torch.Tensor
     ) -> tuple[float, Any]:
-        # Apart from `result`, so that a batch that runs out of memory can be redone.
-        mean = extras = None
-        loss = total = 0.0
+        """The sum is apart from `result`, so that a batch that runs out of memory can be redone.
+
+        A staged gradient is summed in `.grad` instead, in units of the newest batch's share. That
+        needs no more of the device's memory, and one copy to the host.
+        """
+        weights, in_grad = self._weights, fills and self._weights.sums_in_grad
+        wide = torch.promote_types(result.dtype, torch.float32)
+        mean = torch.zeros_like(result[:0] if in_grad else result, dtype=wide)
+        loss, total, unit, metrics = 0.0, 0.0, 0.0, None
         for batch, share in batches.each():
-            modules = self.bound.modules()
-            value, new = self._pass(batch, differentiate, modules, self.save_buffers(modules))
+            earlier = self._scaled_grads(unit / share) if unit else {}
+            add = functools.partial(self._backward, earlier=earlier) if in_grad else differentiate
+            buffers = undo.save_buffers(weights.modules())
+            value, new = self._pass(batch, add, fills, buffers, earlier.values())
             del batch  # before the next is made
-            if mean is None:
-                mean = torch.zeros_like(
-                    result, dtype=torch.promote_types(result.dtype, torch.float)
-                )
-            mean.add_(result, alpha=share)
-            loss += share * value
-            total += share
-            extras = metrics.blend(extras, new, share / total, {})
-        assert mean is not None
-        result.copy_(mean.div_(total))
-        return loss / total, extras
+            if fills and not in_grad:
+                weights.take_in(weights.everything)
+            if not in_grad:
+                mean.add_(result, alpha=share)
+            loss, total, unit = loss + share * value, total + share, share * in_grad
+            metrics = blend(metrics, new, share / total, {})
+        if in_grad:
+            self._scaled_grads(unit / total)
+            weights.take_in(weights.everything)
+        else:
+            result.copy_(mean.div_(total))
+            if fills:
+                weights.put_out(weights.everything, gradient=True)
+        return loss / total, metrics
+
+    def _scaled_grads(self, factor: float) -> dict[Any, torch.Tensor]:
+        grads = {p: p.grad for p in self._weights.parameters if p.grad is not None}
+        return grads if factor == 1 else {p: grad.mul_(factor) for p, grad in grads.items()}
 
     def _pass(
         self,
         batch: Batch,
-        differentiate: Differentiate | None,
-        modules: list[nn.Module],
-        buffers: SavedBuffers,
+        differentiate: Differentiate,
+        fills: bool,
+        buffers: list[undo.SavedBuffer],
+        sums: Iterable[torch.Tensor] = (),
     ) -> tuple[float, Any]:
-        bound = self.bound
-        versions = batch.versions()
-        # With no gradient to compute, weights that were swapped in can stay where they are.
-        take_back = differentiate is not None
-
-        def written() -> list[torch.Tensor]:
-            return [tensor for tensor, old in versions if tensor._version != old]
-
-        def attempt() -> tuple[float, Any]:
-            self._take_in(modules, take_back=take_back)
-            generators = SavedGenerators(bound.flat.device)
-            if differentiate == bound.backward:
-                bound.storage.discard_gradient()
-            try:
-                return bound.run(batch, differentiate)
-            except Exception as error:
-                if is_out_of_memory(error):  # any other might only recur with the same draws
-                    if written():
-                        raise written_batch("a step that found no room cannot be redone") from error
-                    buffers.restore()
-                    generators.restore()
+        """If memory runs out, it is run again, provided that all that it wrote can be undone."""
+        inputs, sums_before = batch.versions(), sum(map(private.version, sums))
+        # Saving NumPy's generator takes a third of a tiny model's step.
+        generators = undo.SavedGenerators(
+            self._weights.device, with_pythons=self._draws is not False
+        )
+        outcome = None
+        try:
+            outcome = self._run(batch, differentiate, fills)
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
-            finally:
-                # Now, not at the next call: by then the optimiser has stepped, and taking in what
-                # the forward pass did to a weight would undo that step.
-                bound.storage.take_in(bound.flat.moved() if take_back else [], after_pass=True)
+            if any(private.version(x) != version for x, version in inputs):
+                raise written_batch("a step that found no room cannot be redone") from error
+            has_written = any(not saved.is_persistent() for saved in undo.changed(buffers))
+            if (
+                has_written
+                or sums_before != sum(map(private.version, sums))
+                or undo.put_back(buffers)
+            ):
+                error.add_note(
+                    "It was not tried again, since what it had written cannot be undone."
+                )
+                raise
+        if outcome is None:
+            generators.restore()
+            outcome = after_reclaiming(lambda: self._run(batch, differentiate, fills))
+        if self._draws is None and fills:
+            self._draws = generators.have_pythons_drawn()
+        if batch.watch:
+            batch.watch(batch.position, [x for x, old in inputs if private.version(x) != old])
+        return outcome
 
-        result = retry_on_oom(attempt)
-        if batch.watch and written():
-            batch.watch(batch.position, written())
-        return result
+    def _forget_gradient(self) -> None:
+        for parameter in self._weights.parameters:
+            parameter.grad = None
+        self._weights.start_gradient()
 
-    @_one_at_a_time
-    def close(self, reason: str = "this Objective is closed. Make a new one.") -> None:
-        bound = self._state
-        if isinstance(bound, str):
-            return
-        with torch.inference_mode(False):
-            bound.storage.take_in([], after_pass=True)
-            bound.storage.push_weights()
-            bound.flat.unbind(bound.attributes())
-        bound.guard.watched.value = False
-        bound.guard.retired.value = True
-        if reason is SUPERSEDED:
-            bound.parameters.retire()
-        self._state = reason
-        self._disclaim()
+    def _run(self, batch: Batch, differentiate: Differentiate, fills: bool) -> tuple[float, Any]:
+        """torch's `zero_grad()`, forward and backward. Unless it `fills`, `.grad` is put back."""
+        weights, had_graph = self._weights, torch.is_grad_enabled()
+        grads = {} if fills else {p: p.grad for p in weights.parameters}
+        lock, outer = weights.lock, weights.lock.value
+        try:
+            lock.value = IN_PASS
+            if fills:
+                self._forget_gradient()
+            for parameter in grads:
+                parameter.grad = None
+            if not had_graph:
+                torch.set_grad_enabled(True)
+            torch.clear_autocast_cache()  # An enclosing autocast would use casts of old weights.
+            loss, metrics = split_metrics(self._loss(self._model, *batch.args, **batch.keywords))
+            check_loss(loss, needs_graph=differentiate is not None)
+            if differentiate is not None:
+                differentiate(loss)
+            return float(loss.item()), metrics
+        finally:
+            # First, and with no call: Ctrl-C could land in one, and leave the vector locked.
+            weights.lock.value = outer if weights.lock.value == IN_PASS else weights.lock.value
+            if torch.is_grad_enabled() != had_graph:
+                torch.set_grad_enabled(had_graph)
+            for parameter, grad in grads.items():
+                if grad is None or grad.dtype == parameter.dtype:
+                    parameter.grad = grad
+            torch.clear_autocast_cache()
+
+    def _backward(self, loss: torch.Tensor, earlier: Any = ()) -> None:
+        for parameter in earlier:
+            grad, so_far = parameter.grad, earlier[parameter]
+            parameter.grad = so_far if grad is None else so_far.add_(grad)
+        self._weights.before_backward()
+        if not private.run_backward or loss.ndim or torch.overrides.has_torch_function_unary(loss):
+            loss.backward()
+        else:  # Tensor.backward's own checks cost a tenth of a tiny model's step.
+            seed = self._seed
+            if seed.dtype != loss.dtype or seed.device != loss.device or private.version(seed):
+                seed = self._seed = torch.ones_like(loss)  # again, if a hook has written to it
+            private.run_backward(
+                (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        if not self._weights.after_backward():
+            warnings.warn(
+                "the loss reached none of the model's trainable parameters, so the gradient is "
+                "zero. Compute it from the model that the loss function is given, not from "
+                "another or from a copy.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def close(self) -> None:
+        with self.turns:
+            self._weights.close("this Objective is closed. Make a new one.")
+
+    def _drop(self) -> None:
+        del self._model, self._loss, self._vectors
+        self._named.clear()
 
     def describe(self) -> str:
-        if isinstance(self._state, str):
+        weights = self._weights
+        if weights.closed:
             return "closed"
-        storage = self._state.storage
-        what = f"{len(storage.data)} parameters of {storage.data.dtype} on {storage.flat.device}"
-        ranks = f", over {self._reducer.size} ranks" if self._reducer.size > 1 else ""
-        return f"{what}{storage.remark}{ranks}"
-
-
-def close_engines_over(tensors: Iterable[torch.Tensor], reason: str) -> None:
-    for tensor in tensors:
-        if (engine := _owners.get(id(tensor))) is not None:
-            engine.close(reason)
+        data = weights.data
+        master = ", a master copy" * any(part.dtype != data.dtype for part in weights.parts)
+        staged = ", staged" * (weights.is_copy and (data.device != weights.device or not master))
+        ranks = f", over {self._ranks.size} ranks" * (self._ranks.size > 1)
+        return f"{len(data)} parameters of {data.dtype} on {weights.device}{master}{staged}{ranks}"

@@ -1,7 +1,7 @@
 """What Julia's Objective needs of an engine, beyond its steps."""
 
+import ctypes
 import operator
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +10,6 @@ import torch
 from pybridge._memory.trees import map_tensors
 from pybridge._objective.batches import Batch, Batches
 from pybridge._objective.engine import Engine
-from pybridge._objective.places import alias
-
-# By the address of their flags. Julia holds no engine in a lease, which the engine holds.
-_guarded: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 
 
 def new_engine(
@@ -35,34 +31,28 @@ def new_engine(
 
 def engine_parts(engine: Engine, has_bfloat16: bool) -> tuple[Any, ...]:
     """Whether the vectors are to be `TorchArray`s, and a list of their parts."""
-    storage = engine.bound.storage
-    if storage.data.dtype == torch.bfloat16 and not has_bfloat16:
+    if engine.weights.data.dtype == torch.bfloat16 and not has_bfloat16:
         raise TypeError(
             "Julia has no type for bfloat16 elements. Make the Objective with dtype=torch.float32, "
             "which also keeps small steps from being rounded away, or run `using BFloat16s`."
         )
-    parts = [(s.name, s.span.start, list(s.shape), list(s.strides)) for s in storage.flat.slots]
+    parts = [(x.name, x.span.start, list(x.shape), list(x.strides)) for x in engine.weights.parts]
     return engine.on_device, parts
 
 
 def engine_vectors(engine: Engine) -> tuple[torch.Tensor, ...]:
-    """As tensors that no user's code can move."""
-    storage = engine.bound.storage
-    return alias(storage.data), alias(storage.gradient)
+    return engine.vector(gradient=False), engine.vector(gradient=True)
 
 
-def share_guard(engine: Engine, lease: Any, address: int) -> None:
-    engine.bound.guard.share_with(lease, address)
-    _guarded[address] = engine
+def share_lock(engine: Engine, lease: Any, address: int) -> None:
+    """Set in place, since two calls into Julia cost a tenth of a tiny model's step."""
+    ours, engine.weights.lock = engine.weights.lock, ctypes.c_uint8.from_address(address)
+    engine.weights.lock.value = ours.value
+    vars(engine.weights.lock)["lease"] = lease  # which keeps that byte
 
 
 def differentiate_flat(engine: Engine, *batch: Any) -> float:
     return engine.differentiate(Batch(batch, {}))
-
-
-def before_write(address: int) -> None:
-    if (engine := _guarded.get(address)) is not None:
-        engine.before_use()
 
 
 def metrics(engine: Engine) -> Any:

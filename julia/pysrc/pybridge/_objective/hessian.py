@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pybridge._autograd.nodes import nodes_below
-from pybridge._objective.places import Slot
+from pybridge._objective.weights import Weights
 
 
 @contextlib.contextmanager
@@ -22,10 +22,8 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
-def multiply(
-    loss: torch.Tensor, slots: list[Slot], vector: torch.Tensor, out: torch.Tensor
-) -> None:
-    parameters = [slot.parameter for slot in slots]
+def multiply(loss: torch.Tensor, weights: Weights, vector: torch.Tensor, out: torch.Tensor) -> None:
+    parameters, parts = weights.parameters, weights.parts
     # With a seed that has a graph, so does all that torch computes from it. What has none was
     # computed behind torch's back, and its part of the product would be left out.
     seed = torch.ones_like(loss, requires_grad=True)
@@ -38,17 +36,17 @@ def multiply(
         )
     out.zero_()
     varying = [
-        (gradient.to_dense(), slot.within(vector).to(gradient.device, gradient.dtype))
-        for slot, gradient in zip(slots, gradients, strict=True)
+        (gradient.to_dense(), part.of(vector).to(gradient.device, gradient.dtype))
+        for part, gradient in zip(parts, gradients, strict=True)
         if gradient is not None and gradient.requires_grad
     ]
     if not varying:
         return
     outputs, directions = zip(*varying, strict=True)
     products = torch.autograd.grad(outputs, parameters, directions, allow_unused=True)
-    for slot, product in zip(slots, products, strict=True):
+    for part, product in zip(parts, products, strict=True):
         if product is not None:
-            slot.within(out).copy_(product.to_dense())
+            part.of(out).copy_(product.to_dense())
 
 
 def _checker(name: str) -> Any:

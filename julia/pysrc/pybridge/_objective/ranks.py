@@ -9,24 +9,23 @@ from typing import Any
 import torch
 from torch import distributed
 
-from pybridge._objective.bound import Bound
+from pybridge._objective.weights import Weights
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
+Outcome = tuple[float, Any]  # a loss and its metrics
+
 
 class Alone:
-    """The reducer of one process, which has nothing to do."""
+    """One process, which has nothing to agree on or to average."""
 
     size = 1
     spare = 0
 
-    def agree_on(self, bind: Callable[[], Bound]) -> Bound:
-        return bind()
+    def agree_on(self, make: Callable[[int], Weights]) -> Weights:
+        return make(self.spare)
 
-    def share_weights(self, bound: Bound) -> None:
-        pass
-
-    def average(self, compute: Callable[[], float], message: torch.Tensor) -> float:
+    def average(self, compute: Callable[[], Outcome], message: torch.Tensor) -> Outcome:
         return compute()
 
 
@@ -39,15 +38,16 @@ class Ranks(Alone):
         self.size = group.size()
         self.spare = 1 + self.size  # a message ends with the loss, and a failure flag for each rank
 
-    def agree_on(self, bind: Callable[[], Bound]) -> Bound:
-        """Return `bind()`, if it succeeds on every rank with the same kind of model."""
+    def agree_on(self, make: Callable[[int], Weights]) -> Weights:
+        """Make the weights, and if every rank has the same kind, give all the first one's."""
         try:
-            bound = bind()
+            weights = make(self.spare)
         except Exception as error:
             self._gather(f"{type(error).__name__}: {error}")
             raise
-        _make_current(bound.flat.device)
-        described = self._gather(_describe(bound))
+        self._device = weights.device
+        _make_current(weights.device)
+        described = self._gather(_describe(weights))
         for rank, theirs in enumerate(described):
             if isinstance(theirs, str):
                 raise RuntimeError(f"rank {rank} could not make its Objective. {theirs}")
@@ -59,28 +59,23 @@ class Ranks(Alone):
                     f"{', '.join(odd[:5]) or 'the order of its tensors'}. Build the same model on "
                     "every rank, or pass distributed=False."
                 )
-        return bound
+        for tensor in (*weights.model().parameters(), *weights.model().buffers()):
+            if tensor.layout is torch.strided and tensor.numel():
+                values = tensor.detach().contiguous()
+                distributed.broadcast(values, group=self._group, group_src=0)
+                if not values.is_set_to(tensor) and not torch.equal(values, tensor):
+                    tensor.detach().copy_(values)
+        return weights
 
     def _gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
         distributed.all_gather_object(values, value, group=self._group)
         return values
 
-    def share_weights(self, bound: Bound) -> None:
-        """Give every rank the first one's weights, frozen ones and buffers too."""
-        self._device = bound.flat.device
-        frozen = [p for p in bound.model.parameters() if not p.requires_grad]
-        for tensor in (bound.flat.bytes, *frozen, *bound.model.buffers()):
-            if tensor.layout is torch.strided and tensor.numel():
-                values = tensor.detach().contiguous()
-                distributed.broadcast(values, group=self._group, group_src=0)
-                if not values.is_set_to(tensor) and not torch.equal(values, tensor):
-                    tensor.detach().copy_(values)
-
-    def average(self, compute: Callable[[], float], message: torch.Tensor) -> float:
+    def average(self, compute: Callable[[], Outcome], message: torch.Tensor) -> Outcome:
         """Average the loss that `compute` returns, and the `message` that it fills, in place."""
         try:
-            loss = compute()
+            loss, metrics = compute()
         except Exception:
             with contextlib.suppress(RuntimeError):  # this rank's own error says more
                 self._sum(message, 0.0, failed=True)
@@ -92,7 +87,7 @@ class Ranks(Alone):
                 f"this step failed on rank {failed}, so no rank has a gradient. "
                 "The cause is in that rank's output; the weights are unchanged."
             )
-        return total / self.size
+        return total / self.size, metrics
 
     def _sum(self, message: torch.Tensor, loss: float, *, failed: bool) -> list[float]:
         # Half precision would overflow in the sum, and would blur the loss.
@@ -119,9 +114,9 @@ def _make_current(device: torch.device) -> None:
         module.set_device(device)
 
 
-def _describe(bound: Bound) -> list[tuple[Any, ...]]:
-    tensors = [*bound.model.named_parameters(), *bound.model.named_buffers()]
-    return [("the flat vectors' dtype", str(bound.storage.data.dtype))] + [
+def _describe(weights: Weights) -> list[tuple[Any, ...]]:
+    tensors = [*weights.model().named_parameters(), *weights.model().named_buffers()]
+    return [("the flat vectors' dtype", str(weights.data.dtype))] + [
         # The order of the axes in memory decides where each weight lies in the flat vector.
         (name, tuple(t.shape), str(t.dtype), t.requires_grad, t.requires_grad and t.dim_order())
         for name, t in tensors
@@ -129,7 +124,7 @@ def _describe(bound: Bound) -> list[tuple[Any, ...]]:
 
 
 def join_ranks(wanted: Any) -> Alone:
-    """The reducer that `Objective`'s `distributed` argument stands for."""
+    """The ranks that `Objective`'s `distributed` argument stands for."""
     if wanted is False or (wanted is None and not distributed.is_available()):
         return Alone()
     if wanted is None or wanted is True:

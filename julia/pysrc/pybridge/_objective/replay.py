@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from pybridge._autograd.fingerprint import Fingerprint
 from pybridge._memory.moving import is_dense
+from pybridge._memory.transfer import checksums
+from pybridge._objective import undo
 from pybridge._objective.batches import written_batch
-from pybridge._objective.buffers import Key, Saved, overwritten, put_back
 from pybridge._objective.engine import Data, Engine
-from pybridge._objective.generators import SavedGenerators
 
 
 class Replay:
@@ -22,11 +22,11 @@ class Replay:
     def __init__(self, engine: Engine, data: Data) -> None:
         self._engine = engine
         self._data = data._replace(watch=_Inputs().watch)
-        self._generators: SavedGenerators | None = None
+        self._generators: undo.SavedGenerators | None = None
         self._has_drawn = False
         self._modes: list[bool] = []
-        self._found: dict[Key, Saved] = {}  # the buffers that it writes, as they were
-        self._left: Fingerprint | None = None  # and as it left them
+        self._found: dict[Any, undo.SavedBuffer] = {}  # the buffers that it writes, as they were
+        self._left: list[int | None] = []  # and their checksums as it left them
 
     def evaluate(self, with_gradient: bool) -> float:
         with self._rewound(advance=True):
@@ -37,38 +37,34 @@ class Replay:
         with self._rewound(advance=False):
             return self._engine.hvp(vector, self._data)
 
-    def _written(self) -> list[torch.Tensor]:
-        buffers = (saved.module._buffers.get(saved.name) for saved in self._found.values())
-        return [buffer for buffer in buffers if buffer is not None]
+    def _checksums(self) -> list[int | None]:
+        return checksums(saved.current() for saved in self._found.values())
 
     @contextlib.contextmanager
     def _rewound(self, *, advance: bool) -> Iterator[None]:
-        bound = self._engine.bound
-        modules = bound.modules()
+        weights = self._engine.weights
+        modules = weights.modules()
         modes = [module.training for module in modules]
         if modes != self._modes:  # it is another function now
-            self._modes, self._found, self._left = modes, {}, None
+            self._modes, self._found, self._left = modes, {}, []
         # What other steps have learnt since must outlast this evaluation.
-        is_latest = self._left is None or self._left.matches(self._written())
-        buffers = self._engine.save_buffers(modules)
-        generators = SavedGenerators(bound.flat.device)
+        is_latest = self._left == self._checksums()
+        buffers, generators = undo.save_buffers(modules), undo.SavedGenerators(weights.device)
         self._generators = self._generators or generators
         self._generators.restore()
-        put_back(self._found.values())
+        if complaint := undo.put_back(self._found.values()):
+            raise RuntimeError(complaint)
         advanced = False
         try:
             yield
             advanced = advance
         finally:
             if advanced and is_latest:
-                others = [saved for saved in buffers.saved if saved.key not in self._found]
-                changed = overwritten(others)
-                for saved in others:
-                    if saved.key in changed or not saved.is_registered():
-                        self._found[saved.key] = saved
-                self._left = Fingerprint(self._written())
+                for saved in undo.changed(filter(undo.SavedBuffer.is_persistent, buffers)):
+                    self._found.setdefault((id(saved.module), saved.name), saved)
+                self._left = self._checksums()
             else:
-                buffers.restore()
+                undo.put_back(buffers)
             # Code that draws between evaluations must not be given the same numbers again.
             if self._has_drawn or not advanced:
                 generators.restore()
@@ -79,11 +75,9 @@ class _Inputs:
     """Refuses a loss that goes on changing its batch. One that settles, as ReLU does, may run."""
 
     def __init__(self) -> None:
-        self._left: dict[int, Fingerprint] = {}
+        self._left: dict[int, list[int | None]] = {}
 
     def watch(self, position: int, written: list[torch.Tensor]) -> None:
-        written = [tensor for tensor in written if is_dense(tensor)]
-        if position not in self._left:
-            self._left[position] = Fingerprint(written)
-        elif not self._left[position].matches(written):
+        sums = checksums(filter(is_dense, written))
+        if sums and self._left.setdefault(position, sums) != sums:
             raise written_batch("each evaluation of this closure would see other data")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pybridge import _torch_private as private
 from pybridge._hosts.signals import Postponed
 from pybridge._kernels.shards import is_dtensor
 from pybridge._optimizer.spent import Record, Spent, refusal
@@ -68,7 +69,7 @@ class Hooks:
                     "it was too late to zero or replace a gradient before step()",
                     "Freeze that parameter with requires_grad_(False), or leave out in_backward.",
                 )
-            if self._spent and self._versions != [p._version for p in self._spent]:
+            if self._spent and self._versions != list(map(private.version, self._spent)):
                 raise refusal(
                     "a write to them before step() came after the update, not before it",
                     "Write before the forward pass or after step(), or leave out in_backward.",
@@ -111,7 +112,7 @@ class Hooks:
             if error is not None:
                 self._stepper.explain(error, earlier=self._spent)
             _mark(self._spent)
-            self._versions = [p._version for p in self._spent]
+            self._versions = list(map(private.version, self._spent))
 
         current.ending.push(end)
         started += self._stepper.start_all(current.signals)
@@ -159,10 +160,8 @@ _thread = _Thread()
 @functools.cache
 def _watch_backward() -> None:
     """torch has no hook for the start of a backward pass, nor for its end if it fails."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = torch.compiler.disable(
-        functools.partial(_run_backward, autograd._engine_run_backward)
-    )
+    ours = functools.partial(_run_backward, getattr(torch.autograd, private.BACKWARD_ENGINE))
+    setattr(torch.autograd, private.BACKWARD_ENGINE, torch.compiler.disable(ours))
 
 
 def _run_backward(engine: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from pybridge import _torch_private as private
 from pybridge._kernels import shards
 from pybridge._kernels.programs import scratch_bytes
 from pybridge._kernels.tensors import outline, outline_of_all
-from pybridge._memory.moving import align, is_dense, is_misaligned
+from pybridge._memory.moving import align, is_dense
 from pybridge._optimizer.work import State, Work
 
 
@@ -21,8 +22,7 @@ class Resident(Work):
         super().__init__(*work)
         groups, parameters, states = self.groups, self.parameters, self.states
         self._reserved: dict[tuple[int, str], tuple[torch.Tensor, bool]] = {}
-        if any(p.is_cpu and is_dense(p) and is_misaligned(p) for p in parameters):
-            align(parameters)
+        align(parameters)
         self.groups = []
         kinds = _kinds(parameters, states) if is_elementwise else {}
         start = 0
@@ -127,7 +127,9 @@ def _kinds(parameters: list[torch.Tensor], states: list[State]) -> dict[int, Any
                 odd.add(i)
             else:
                 kind.append((key, value.dtype))
-                if (owner := owners.setdefault(value.untyped_storage()._cdata, i)) != i:
+                if (
+                    owner := owners.setdefault(private.storage_id(value.untyped_storage()), i)
+                ) != i:
                     odd |= {i, owner}
                 fits = value.shape == shape and value.device == device and value.is_contiguous()
                 if not fits or value.is_complex():

@@ -10,16 +10,17 @@ import math
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pybridge import _torch_private as private
 from pybridge._kernels.shards import is_dtensor
+from pybridge._memory.trees import leaves, map_tensors
 
 aten = torch.ops.aten
 
-_NORMS = {aten.linalg_vector_norm, aten.norm, aten._foreach_norm}
-_SCALINGS = {aten.mul_, aten.div_, aten._foreach_mul_, aten._foreach_div_}
-_ZEROINGS = {aten.zero_, aten._foreach_zero_}
-_MOVES = {aten.detach, aten.alias, aten._to_copy}
+_NORMS = {aten.linalg_vector_norm, aten.norm, private.aten_norm_each}
+_SCALINGS = {aten.mul_, aten.div_, private.aten_mul_each, private.aten_div_each}
+_ZEROINGS = {aten.zero_, private.aten_zero_each}
+_MOVES = {aten.detach, aten.alias, private.aten_to_copy}
 
 _CLIPPING = (
     "Turn clipping off (max_grad_norm=0 for Hugging Face's Trainer, gradient_clip_val=None for "
@@ -50,13 +51,13 @@ class Record:
 class Spent(torch.Tensor):
     record: Record
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.plain_torch_function
 
     @staticmethod
     def __new__(cls, like: torch.Tensor, record: Record, **changes: Any) -> "Spent":
         """`changes` may have another dtype or device."""
         dtype, device = changes.get("dtype") or like.dtype, changes.get("device") or like.device
-        marker: Spent = torch.Tensor._make_wrapper_subclass(
+        marker: Spent = private.make_wrapper_subclass(
             cls, like.shape, strides=[0] * like.ndim, dtype=dtype, device=device
         )
         marker.record = record
@@ -74,10 +75,10 @@ class Spent(torch.Tensor):
     ) -> Any:
         op, first, kwargs = func.overloadpacket, args[0], kwargs or {}
         members = first if isinstance(first, list) else [first]
-        others = tree_leaves(args[1:])
+        others = leaves(args[1:])
         if op in _MOVES:
             return Spent(first, first.record, **kwargs)
-        if op is aten._has_compatible_shallow_copy_type:  # which `model.to` asks on some devices
+        if op is private.aten_is_alike:  # which `model.to` asks on some devices
             return type(first) is type(args[1]) and first.device == args[1].device
         if op in _ZEROINGS:
             for member in members:
@@ -119,25 +120,29 @@ class Measured(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = tree_leaves((args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            if any(isinstance(leaf, Spent) for leaf in leaves):
+        given = leaves((args, kwargs))
+        with private.no_subclass_functions():
+            if any(isinstance(leaf, Spent) for leaf in given):
                 return func(*args, **(kwargs or {}))
-            args, kwargs = tree_map_only(cls, lambda x: x.as_subclass(torch.Tensor), (args, kwargs))
+            args, kwargs = map_tensors((args, kwargs), _unmeasured)
         met_infinity = any(
             leaf.met_infinity if isinstance(leaf, cls) else type(leaf) is float and leaf == math.inf
-            for leaf in leaves
+            for leaf in given
         )
 
         def measured(tensor: torch.Tensor) -> torch.Tensor:
             # A stack of norms is still one. A weight that was scaled by one is not.
-            if type(tensor) is not torch.Tensor or tensor.numel() > len(leaves):
+            if type(tensor) is not torch.Tensor or tensor.numel() > len(given):
                 return tensor
             result = tensor.as_subclass(cls)
             result.met_infinity = met_infinity
             return result
 
-        return tree_map_only(torch.Tensor, measured, func(*args, **(kwargs or {})))
+        return map_tensors(func(*args, **(kwargs or {})), measured)
+
+
+def _unmeasured(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor) if isinstance(tensor, Measured) else tensor
 
 
 def _norm(gradient: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
@@ -147,9 +152,9 @@ def _norm(gradient: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     norm: Any = gradient.record.norm
     whole: torch.Tensor = norm.full_tensor() if is_dtensor(norm) else norm
     copy = whole.to(gradient.device, dtype or gradient.dtype.to_real(), copy=True)
-    return torch.Tensor._make_subclass(
-        Measured, copy.zero_() if gradient.record.is_zeroed else copy
-    )
+    copy = copy.zero_() if gradient.record.is_zeroed else copy
+    measured: Measured = private.make_subclass(Measured, copy)
+    return measured
 
 
 def _is_one(factor: Any) -> bool:

@@ -3,6 +3,7 @@
 import html
 import io
 import shutil
+from typing import Any
 
 from rich import box
 from rich.console import Console, Group
@@ -10,14 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from pybridge._governor.budget import format_bytes
-from pybridge._report.report import Holder, Report
 
 _MOST_HOLDERS = 12
 Grid = tuple[tuple[str, ...], list[tuple[str, ...]]]  # headings and rows
 _TEXT_COLUMNS = ("device", "holder", "cure")
 
 
-def _describe(holder: Holder) -> str:
+def _describe(holder: Any) -> str:
     lines = [holder.name]
     if holder.graph_bytes:
         lines.append(f"  {format_bytes(holder.graph_bytes)} in autograd graphs")
@@ -32,7 +32,7 @@ def _describe(holder: Holder) -> str:
     return "\n".join(lines)
 
 
-def _grids(report: Report) -> list[Grid]:
+def _grids(report: Any) -> list[Grid]:
     devices: list[tuple[str, ...]] = []
     for use in report.devices:
         sizes = [format_bytes(n) for n in (use.in_use, use.held_by_julia, use.queued, use.cached)]
@@ -54,7 +54,7 @@ def _grids(report: Report) -> list[Grid]:
     return [grid for grid in grids if grid[1]]
 
 
-def as_tables(report: Report) -> Group:
+def as_tables(report: Any) -> Group:
     tables = []
     for headings, rows in _grids(report):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -67,14 +67,14 @@ def as_tables(report: Report) -> Group:
     return Group(*tables)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Any) -> str:
     text = io.StringIO()
     width = max(shutil.get_terminal_size((100, 0)).columns, 60)
     Console(file=text, width=width, color_system=None, force_jupyter=False).print(as_tables(report))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Any) -> str:
     def line(tag: str, headings: tuple[str, ...], cells: tuple[str, ...]) -> str:
         return "".join(
             f'<{tag} style="white-space: pre-wrap; vertical-align: top; padding: 0.3em 0.8em; '

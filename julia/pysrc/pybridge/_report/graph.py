@@ -4,18 +4,21 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from pybridge import _torch_private as private
 from pybridge._report.edges import instance_dict
 
 
 @functools.cache
 def _saved_names(node_type: type) -> tuple[str, ...]:
     # The raw form, because reading `_saved_*` would run hooks and recompute checkpoints.
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+    return tuple(name for name in dir(node_type) if name.startswith(private.SAVED_PREFIX))
 
 
 def nodes_of(tensor: Any) -> list[Any]:
     # A view holds its base, whose graph is not the view's own if it was made under no_grad.
-    return [node for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)) if node]
+    return [
+        node for node in (tensor.grad_fn, getattr(private.base(tensor), "grad_fn", None)) if node
+    ]
 
 
 def in_saved(saved: Any) -> tuple[Any, Any]:

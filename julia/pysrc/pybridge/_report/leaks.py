@@ -4,6 +4,7 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
+from pybridge import _torch_private as private
 from pybridge._governor.budget import format_bytes
 from pybridge._governor.pressure import reclaim
 from pybridge._governor.readings import loaded_torch
@@ -45,7 +46,7 @@ def _settled() -> tuple[Report, dict[str, int]]:
     torch = loaded_torch()
     if torch and torch.cuda.is_initialized():
         # The first matrix product on each stream and thread allocates one, which torch keeps.
-        torch._C._cuda_clearCublasWorkspaces()
+        private.free_blas_workspaces()
     reclaim()
     return take_report(with_arrays=False), stats()
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from pybridge import _torch_private as private
 from pybridge._cells import register_julia_magic
 from pybridge._governor.pressure import reclaim
 from pybridge._governor.readings import loaded_torch
@@ -47,7 +48,7 @@ def _holds_tensors(shell: Any, value: Any) -> bool:
         return False
     walk = Walk(torch)
     walk.fence_off([shell, shell.user_ns, *map(instance_dict, list(sys.modules.values()))])
-    with torch._C.DisableTorchFunction():
+    with private.no_torch_functions():
         walk.visit([Root("", value, "history")])
     return bool(walk.finish())
 

@@ -43,7 +43,7 @@ _CURES: dict[Kind, str] = {
     "running": "it is in use until its Julia function or scope ends; then call reclaim()",
     "bridge": "Julia keeps it for an object of Python's: del that, then call reclaim()",
     "queued": "the next bridge call, or reclaim(), frees it",
-    "uncollected": "call reclaim()",
+    "uncollected": "call reclaim(); what that leaves is a variable of a running Julia function",
     "node hook": "no collector sees into a graph's hooks: call remove() on the hook's handle",
     "context": "a Function's ctx and its output hold each other: use ctx.save_for_backward",
     "outside": "compiled code holds it, such as torch's own: del the object that it was given to",

@@ -1,6 +1,7 @@
 """The report: who holds the memory, and what frees it."""
 
 import gc
+import importlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,19 +38,17 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        from pybridge._report.display import as_text
-
-        return as_text(self)
+        return _display().as_text(self)  # type: ignore[no-any-return]
 
     def __rich__(self) -> Any:
-        from pybridge._report.display import as_tables
-
-        return as_tables(self)
+        return _display().as_tables(self)
 
     def _repr_html_(self) -> str:
-        from pybridge._report.display import as_html
+        return _display().as_html(self)  # type: ignore[no-any-return]
 
-        return as_html(self)
+
+def _display() -> Any:
+    return importlib.import_module("pybridge._report.display")  # late, since it imports rich
 
 
 def _holder(account: Account) -> Holder:

@@ -10,6 +10,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
+from pybridge import _torch_private as private
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.julia import Julia
 from pybridge._report.owners import Kind
@@ -92,8 +93,8 @@ def _from_outside(torch: Any, julia: Julia, value: Any, references: int) -> Root
     is_table = kind in (dict, collections.OrderedDict) and value
     if is_table and all(type(key) is int and callable(x) for key, x in value.items()):
         return Root("a hook on a grad_fn", value, "node hook")
-    count = getattr(value, "_use_count", None) if issubclass(kind, torch.Tensor) else None
-    in_torch = count is not None and count() > 1  # which takes one
+    count = private.tensor_users if issubclass(kind, torch.Tensor) else None
+    in_torch = count is not None and count(value) > 1  # which takes one
     if julia.has_wrappers and references > in_torch:
         return Root(UNCOLLECTED, value, "uncollected")
     return Root("a reference from outside Python", value, "outside")

@@ -11,12 +11,12 @@ import types
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from pybridge import _torch_private as private
 from pybridge._report import graph
 from pybridge._report.edges import LEAVES, Edge, array_class, edges, instance_dict, last_base
 from pybridge._report.julia import Julia
 from pybridge._report.owners import NAMELESS, Kind, Owner, Path
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _CACHE = type(functools.cache(len))
 _DIVISIBLE = frozenset({"variable", "model", "optimizer", "global", "constant", "running"})
 
@@ -124,7 +124,7 @@ class Walk:
                 queue.extendleft(self._in_tensor(value, owner, path))
             elif kind is torch.UntypedStorage:
                 self._found.append(Found(value, owner, path, self._in_graph))
-            elif kind is torch._C._autograd.SavedTensor:
+            elif kind is private.SavedTensor:
                 queue.extend((x, owner, path, False) for x in graph.in_saved(value))
             elif issubclass(kind, torch.nn.Module):
                 self._enter_module(entry, queue)
@@ -143,22 +143,24 @@ class Walk:
         if type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):
             yield from ((x, owner, (path, s, k), False) for s, k, x in edges(tensor))  # its slots
         yield from ((x, owner, (path, "attribute", name), False) for name, x in parts)
-        if tensor._backward_hooks:
-            hooks = (path, "attribute", "_backward_hooks")
-            yield tensor._backward_hooks, self._part(owner, hooks, "hook"), hooks, False
+        if table := getattr(tensor, private.TENSOR_HOOKS):
+            hooks = (path, "attribute", private.TENSOR_HOOKS)
+            yield table, self._part(owner, hooks, "hook"), hooks, False
 
     def _enter_module(self, entry: _Entry, queue: collections.deque[_Entry]) -> None:
         module, owner, path, growing = entry
         if growing:
             owner.kind = "model"
         for name, item in instance_dict(module).items():
-            if name in _MODULE_TABLES:
+            if name in private.MODULE_TABLES:
                 queue.extendleft((x, owner, (path, s, k), False) for s, k, x in _members(item))
             elif type(item) not in LEAVES and not (
                 issubclass(type(item), dict) and _is_empty(item)
             ):
                 longer = (path, "attribute", name)
-                part = self._part(owner, longer, "hook" if "_hooks" in name else "attribute")
+                part = self._part(
+                    owner, longer, "hook" if private.HOOK_TABLE_SUFFIX in name else "attribute"
+                )
                 queue.append((item, part, longer, False))
 
     def _part(self, owner: Owner, path: Path, kind: Kind) -> Owner:

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import platform
 import re
-import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ from pybridge._governor.limits import host_limit
 from pybridge._governor.pressure import checks_automatically, govern
 from pybridge._hosts import libjulia
 from pybridge._hosts.locate import package_folder
+from pybridge._hosts.probe import library_candidates
 from pybridge._hosts.project import project_folder
 from pybridge._hosts.start import choose_host, chosen_julia
 from pybridge._setup.install import try_round_trip
@@ -67,7 +67,7 @@ def _project() -> str:
 
 
 def _libpython() -> str:
-    candidates = runpy.run_path(str(package_folder() / "python/probe.py"))["library_candidates"]()
+    candidates = library_candidates()
     if not candidates:
         raise _Caution(f"{sys.executable} has no shared library, so Julia cannot start it")
     return str(candidates[0])

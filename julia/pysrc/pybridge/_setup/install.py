@@ -10,13 +10,13 @@ import filelock
 
 from pybridge._errors import SetupError
 from pybridge._hosts import juliacall_host
-from pybridge._hosts.locate import MINIMUM, Julia, find_julia, home, inspect_julia, record_file
+from pybridge._hosts.locate import SUPPORTED, Julia, find_julia, home, inspect_julia, record_file
 
 # The range in Project.toml, outside which `pybridge add` would be refused by Pkg.
 _FOR_JULIAPKG, _FOR_CONDA = "1.10.4 - 1.12", ">=1.10.4,<1.13"
 
 _BY_HAND = (
-    f"Install Julia {MINIMUM} or later yourself (https://julialang.org/install), put it on PATH "
+    f"Install Julia {SUPPORTED} yourself (https://julialang.org/install), put it on PATH "
     "or in PYBRIDGE_JULIA, and run `pybridge setup` again."
 )
 

@@ -1,0 +1,170 @@
+"""Runs random rules in every mode of JuliaOptimizer, against plain Julia on `Array`s.
+
+For example: python tests/support/every_mode.py 0:200 --device sim
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import itertools
+import math
+from unittest import mock
+
+import torch
+from random_rules import HELPERS, random_rule
+
+from pybridge import JuliaError, JuliaOptimizer, seval
+from pybridge._kernels import programs
+
+STEPS = 3
+SIDES = 6, 6, 67  # Small tensors are packed together, and a larger one is updated where it lies.
+
+# As Julia's -O0, which Python cannot pass. Each rule is compiled three times, and hardly runs.
+UNOPTIMISED = """
+let field = Base.fieldindex(Base.JLOptions, :opt_level)
+    unsafe_store!(Ptr{Int8}(cglobal(:jl_options)) + fieldoffset(Base.JLOptions, field), 0)
+    nothing
+end
+"""
+
+IN_PLAIN_JULIA = """
+function (rule)
+    state = Dict{String, Any}()
+    return function (weights, gradient)
+        x = Array(weights)
+        rule(x, Array(gradient), state)
+        return x, deepcopy(state)
+    end
+end
+"""
+
+
+@contextlib.contextmanager
+def compiling(wanted):
+    """Compile all that can be, or nothing. Gives the set of programs that then ran compiled."""
+    ran, run_fused = set(), programs.Program.run_fused
+
+    def noting(program, operands, scalars):
+        is_fused = wanted and run_fused(program, operands, scalars)
+        if is_fused:
+            ran.add(program)
+        return is_fused
+
+    changes = {"COMPILE_FROM": 0, "FUSE_FROM": 0, "_program": _programs()}
+    with (
+        mock.patch.multiple(programs, **changes),
+        mock.patch.object(programs.Program, "run_fused", noting),
+    ):
+        yield ran
+
+
+@functools.cache
+def _programs():
+    """Apart from those that were made with the usual limits."""
+    return functools.cache(programs.Program)
+
+
+def values(side, dtype, generator):
+    """Mostly ordinary, and a fifth hard."""
+    info = torch.finfo(dtype)
+    hard = [0, 1, 0.5, 2.5, info.eps, info.tiny, info.max, info.max**0.5, math.inf, math.nan]
+    hard = torch.tensor(hard, dtype=torch.float64)
+    ordinary = torch.randn(side, side, dtype=torch.float64, generator=generator)
+    chosen = hard[torch.randint(len(hard), (side, side), generator=generator)] * ordinary.sign()
+    is_hard = torch.rand(side, side, generator=generator) < 0.2
+    return torch.where(is_hard, chosen, ordinary).to(dtype)
+
+
+def in_plain_julia(rule, seen, weights, gradients):
+    step = _plain()(rule)
+    for gradient in gradients:
+        x, state = step(weights.to(seen), gradient.to(seen))
+        weights = x.to(weights.dtype)
+    return {"x": weights, **state}
+
+
+@functools.cache
+def _plain():
+    seval(HELPERS)
+    return seval(IN_PLAIN_JULIA)
+
+
+def trained(rule, start, gradients, device, **mode):
+    parameters = [x.to(device, copy=True).requires_grad_() for x in start]
+    optimizer = JuliaOptimizer(parameters, rule, **mode)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        torch.autograd.backward(parameters, [g[step].to(device, copy=True) for g in gradients])
+        optimizer.step()
+    return [{"x": p.detach(), **optimizer.state[p]} for p in parameters]
+
+
+def assert_same(found, expected, story):
+    assert found.keys() == expected.keys(), story
+    for key, value in expected.items():
+        is_near = key == "near"
+        info = torch.finfo(value.dtype) if is_near else None
+        torch.testing.assert_close(
+            found[key],
+            value,
+            rtol=4 * info.eps if is_near else 0,
+            atol=info.tiny if is_near else 0,
+            equal_nan=True,
+            check_device=False,
+            msg=lambda text, key=key: f"{key} differs {story}\n{text}",
+        )
+
+
+def check(seed, device, *, has_bfloat16=False):
+    """Raises AssertionError at a difference. Returns the programs that ran compiled."""
+    _plain()
+    code, stored, seen = random_rule(seed, has_bfloat16=has_bfloat16)
+    rule, generator = seval(code), torch.Generator().manual_seed(seed)
+    stored, seen = (getattr(torch, name.lower()) for name in (stored, seen))
+    start = [values(side, stored, generator) for side in SIDES]
+    gradients = [[values(side, stored, generator) for _ in range(STEPS)] for side in SIDES]
+    expected = [in_plain_julia(rule, seen, *pair) for pair in zip(start, gradients, strict=True)]
+    # Inductor writes no code for the simulated device.
+    ways = ["host", "unfused", "compiled"][: 2 if device == "sim" else 3]
+    compiled = set()
+    for way, in_backward in itertools.product(ways, (False, True)):
+        mode = {"on_device": way != "host", "in_backward": in_backward}
+        with compiling(way == "compiled") as ran:
+            found = trained(rule, start, gradients, device, **mode)
+        story = f"with seed {seed}, {stored} on {device}, {way}, {in_backward=}:\n{code}"
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair, story)
+        compiled |= ran
+    return compiled
+
+
+def seeds_in(text):
+    first, _, stop = text.partition(":")
+    return range(int(first), int(stop or int(first) + 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", nargs="+", type=seeds_in, help="such as 7, or 0:200")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bfloat16", action="store_true", help="rules use BFloat16s.jl too")
+    options = parser.parse_args()
+    if options.device == "sim":
+        importlib.import_module("simulated_device")
+    if options.bfloat16:
+        seval("using BFloat16s")
+    seval(UNOPTIMISED)
+    seeds, compiled, failures = list(itertools.chain(*options.seeds)), set(), 0
+    for seed in seeds:
+        try:
+            compiled |= check(seed, options.device, has_bfloat16=options.bfloat16)
+        except (AssertionError, JuliaError) as error:
+            failures += 1
+            print(f"Seed {seed}: {error}", flush=True)
+    print(f"{len(seeds)} rules, {len(compiled)} compiled programs, {failures} differ")
+    raise SystemExit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
