@@ -20,13 +20,18 @@ function order(name::Symbol, device::Integer, stream, args...)
 end
 
 current_device() = CUDA.deviceid(CUDA.device())
+PyBridge.current_device(::CUDABackend) = current_device()
 
 PyBridge.julia_waits(::CUDABackend) = PyBridge.release!(order(
     :julia_waits,
     current_device(),
     CUDA.stream(),
 ))
-PyBridge.python_waits(::CUDABackend) = order(:torch_waits, current_device(), CUDA.stream())
+PyBridge.python_waits(::CUDABackend) = PyBridge.release!(order(
+    :torch_waits,
+    current_device(),
+    CUDA.stream(),
+))
 
 function check_current(device::Integer)
     device == current_device() && return nothing
@@ -50,18 +55,30 @@ struct Lent{A, M} <: PyBridge.DeviceHold
     array::A # an alias of its own, so that `unsafe_free!` of the user's array frees nothing
     managed::M
     device::Int32
+    torch_stream::Object # the one that was current at the loan
 end
 
 PyBridge.free_reference(hold::Borrowed) = GPUArrays.unsafe_free!(hold.reference)
 PyBridge.free_reference(hold::Lent) = GPUArrays.unsafe_free!(hold.array)
 
 function PyBridge.before_reuse(hold::Borrowed)
-    order(:torch_waits, hold.device, hold.managed.stream, hold.torch_stream)
+    PyBridge.release!(order(
+        :torch_waits,
+        hold.device,
+        hold.managed.stream,
+        hold.torch_stream,
+    ))
     return PyBridge.release!(hold.torch_stream)
 end
 
 function PyBridge.before_reuse(hold::Lent)
-    return PyBridge.release!(order(:julia_waits, hold.device, hold.managed.stream))
+    PyBridge.release!(order(
+        :julia_waits,
+        hold.device,
+        hold.managed.stream,
+        hold.torch_stream,
+    ))
+    return PyBridge.release!(hold.torch_stream)
 end
 
 # Borrowing
@@ -132,8 +149,8 @@ function PyBridge.anchor(A::CuArray{T}) where {T}
     device = PyBridge.device_of(A).id
     check_current(device)
     managed = A.data[]
-    order(:torch_waits, device, managed.stream)
-    return Lent(GPUArrays.derive(T, A, size(A), 0), managed, device)
+    torch_stream = PyBridge.keep(order(:torch_waits, device, managed.stream))
+    return Lent(GPUArrays.derive(T, A, size(A), 0), managed, device, torch_stream)
 end
 
 # Each allocator's failure trims the other's cache.

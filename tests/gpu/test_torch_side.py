@@ -37,7 +37,7 @@ def sees_a_late_write(writer, reader, fence):
     return seen.item() == 2
 
 
-@pytest.mark.parametrize("waiter", ["julia", "torch", "earlier"])
+@pytest.mark.parametrize("waiter", ["julia", "torch", "earlier", "julia at a return"])
 def test_a_fence_orders_two_streams_that_race_without_it(waiter):
     streams = runpy.run_path(ROOT / "pybridge/_exchange/streams.py")
     ours, julia, earlier = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
@@ -46,9 +46,25 @@ def test_a_fence_orders_two_streams_that_race_without_it(waiter):
         "julia": (ours, julia, lambda: streams["julia_waits"](*where)),
         "torch": (julia, ours, lambda: streams["torch_waits"](*where)),
         "earlier": (julia, earlier, lambda: streams["torch_waits"](*where, earlier)),
+        "julia at a return": (earlier, julia, lambda: streams["julia_waits"](*where, earlier)),
     }[waiter]
     assert not sees_a_late_write(writer, reader, lambda: None)
     assert sees_a_late_write(writer, reader, fence)
+
+
+def test_a_borrowed_block_is_not_reused_by_the_stream_that_made_it_while_julia_works():
+    streams = runpy.run_path(ROOT / "pybridge/_exchange/streams.py")
+    maker, julia = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(maker):
+        tensor = torch.empty(2**22, device="cuda")
+    address = tensor.data_ptr()
+    streams["note_borrow"](tensor)
+    with torch.cuda.stream(julia):
+        torch.cuda._sleep(STALL)
+    streams["torch_waits"](tensor.device.index, julia.cuda_stream, torch.cuda.current_stream())
+    del tensor
+    with torch.cuda.stream(maker):
+        assert torch.empty(2**22, device="cuda").data_ptr() != address
 
 
 def test_a_cublas_workspace_is_no_leak_and_hides_none():

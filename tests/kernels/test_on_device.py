@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pybridge
 from pybridge import JuliaError, JuliaOptimizer, Objective, seval
-from pybridge._kernels.programs import COMPILE_FROM
+from pybridge._kernels.launches import COMPILE_FROM
 
 NESTEROV = """
 function (x, dx, state; lr)

@@ -8,7 +8,7 @@ from children import ROOT, UNOPTIMISED, need_julia_package, project_with, run_ju
 from test_on_device import with_gradients
 
 from pybridge import JuliaOptimizer, seval
-from pybridge._kernels import programs
+from pybridge._kernels import launches, programs
 
 DRIVER = """
 import sys, torch, pybridge
@@ -121,6 +121,6 @@ def test_what_was_compiled_earlier_does_not_choose_the_kernel(monkeypatch):
     monkeypatch.setattr(programs, "_compile", noting)
     monkeypatch.setattr(programs, "_program", functools.cache(programs.Program))
     rule = seval("(x, dx) -> x .-= sqrt.(abs2.(dx) .+ 1) ./ 8")
-    for sizes in ([5000], [5000, programs.COMPILE_FROM], [5000]):
+    for sizes in ([5000], [5000, launches.COMPILE_FROM], [5000]):
         JuliaOptimizer(with_gradients("cpu", *sizes), rule, on_device=True).step()
-    assert fused == [5000, programs.COMPILE_FROM]
+    assert fused == [5000, launches.COMPILE_FROM]

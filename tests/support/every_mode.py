@@ -15,7 +15,7 @@ import torch
 from random_rules import HELPERS, random_rule
 
 from pybridge import JuliaError, JuliaOptimizer, seval
-from pybridge._kernels import programs
+from pybridge._kernels import launches, programs
 
 STEPS = 3
 SIDES = 6, 6, 67  # Small tensors are packed together, and a larger one is updated where it lies.
@@ -51,18 +51,11 @@ def compiling(wanted):
             ran.add(program)
         return is_fused
 
-    changes = {"COMPILE_FROM": 0, "FUSE_FROM": 0, "_program": _programs()}
     with (
-        mock.patch.multiple(programs, **changes),
+        mock.patch.multiple(launches, COMPILE_FROM=0, FUSE_FROM=0),
         mock.patch.object(programs.Program, "run_fused", noting),
     ):
         yield ran
-
-
-@functools.cache
-def _programs():
-    """Apart from those that were made with the usual limits."""
-    return functools.cache(programs.Program)
 
 
 def values(side, dtype, generator):

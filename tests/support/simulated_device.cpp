@@ -12,6 +12,7 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 
 namespace {
 using at::Tensor;
@@ -41,12 +42,14 @@ int64_t tick(int on) { merge(clocks[on], host_clock); return ++clocks[on][on]; }
 struct Flight { int on; int64_t time; Tensor host, values; bool to_host; };
 auto& flights = *new std::vector<Flight>;
 Tensor bytes_of(const Tensor& t) { return t.contiguous().reshape(-1).view(at::kByte); }
+void free_what_streams_left();
 void host_waits(const Clock& clock) {
   std::vector<Flight> landed;
   {
     LOCKED;
     merge(host_clock, clock);
     for (auto& f : std::exchange(flights, {})) (f.time <= host_clock[f.on] ? landed : flights).push_back(f);
+    free_what_streams_left();
   }
   for (auto& f : landed)
     if (f.to_host) f.host.copy_(f.values);
@@ -54,8 +57,11 @@ void host_waits(const Clock& clock) {
 }
 
 // Memory: blocks are cached by size, as CUDA's are. The last pool is the pinned one.
+struct Use { int on; int64_t time; size_t start, stop; bool writes; };
 struct Block {
-  char* bytes; size_t size; int pool, writer = 0; int64_t written = 0;
+  char* bytes; size_t size; int pool, owner = 0;
+  std::vector<Use> uses;        // that the host has not waited for
+  std::set<int> recorded;       // by `record_stream`
   char* address() { return bytes + (pool < DEVICES ? AWAY : 0); }
 };
 struct Pool { int64_t allocated, reserved, peak, limit; };
@@ -71,9 +77,22 @@ void empty_pool(int p) {
     delete block;
   }
 }
+// A freed block is used again at once, but for the streams that it was recorded on.
+auto& freed = *new std::vector<Block*>;
+void free_what_streams_left() {
+  std::erase_if(freed, [](Block* block) {
+    for (auto& use : block->uses) if (block->recorded.contains(use.on) && use.time > host_clock[use.on]) return false;
+    pools[block->pool].allocated -= block->size;
+    cache[block->pool].emplace(block->size, block);
+    return true;
+  });
+}
 Block* take(int p, size_t size) {
   LOCKED;
   Block* block;
+  if (!cache[p].contains(size) && pools[p].reserved + int64_t(size) > pools[p].limit)
+    for (auto* waiting : std::vector(freed))
+      for (int on : std::set(waiting->recorded)) host_waits(clocks[on]);
   if (auto found = cache[p].find(size); found != cache[p].end()) {
     block = cache[p].extract(found).mapped();
   } else {
@@ -84,16 +103,17 @@ Block* take(int p, size_t size) {
     pools[p].reserved += size;
     blocks[block->address()] = block;
   }
-  block->written = 0;
+  int owner = p < DEVICES ? lane(Device(TYPE, p)) : 0;
+  if (std::exchange(block->owner, owner) != owner) block->uses.clear();  // CUDA has a cache for each stream
+  block->recorded.clear();
   std::memset(block->bytes, 0xFF, size);  // NaN, and resident as pinned memory is
   pools[p].peak = std::max(pools[p].peak, pools[p].allocated += size);
   return block;
 }
 void give(void* address) {
   LOCKED;
-  auto* block = blocks.at((char*)address);
-  pools[block->pool].allocated -= block->size;
-  cache[block->pool].emplace(block->size, block);
+  freed.push_back(blocks.at((char*)address));
+  free_what_streams_left();
 }
 Block* block_at(const void* address) {
   LOCKED;
@@ -113,7 +133,10 @@ struct Memory : c10::DeviceAllocator {
   }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override { for (int p = 0; p < DEVICES; p++) empty_pool(p); }
-  void recordStream(const c10::DataPtr&, Stream) override {}
+  void recordStream(const c10::DataPtr& data, Stream s) override {
+    LOCKED;
+    if (auto* block = block_at(data.get()); block && block->owner != lane(s)) block->recorded.insert(lane(s));
+  }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex d) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0].current = pools[d].allocated;
@@ -225,8 +248,14 @@ Tensor use(const Tensor& t, bool writes) {
   if (auto* block = block_at(writes ? t.storage().mutable_data() : t.storage().data())) {
     int on = lane(t.device());
     auto now = tick(on);
-    counts.races += clocks[on][block->writer] < block->written;
-    if (writes) block->writer = on, block->written = now;
+    size_t start = (const char*)t.storage().data() - block->address() + t.storage_offset() * t.itemsize();
+    Use ours{on, now, start, start + at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize()), writes};
+    std::erase_if(block->uses, [&](Use& use) {
+      bool is_over = use.time <= host_clock[use.on], overlaps = use.start < ours.stop && ours.start < use.stop;
+      counts.races += overlaps && (writes || use.writes) && clocks[on][use.on] < use.time;
+      return is_over || (use.on == on && use.start == ours.start && use.stop == ours.stop && use.writes == writes);
+    });
+    block->uses.push_back(ours);
   }
   return on_host(t);
 }
@@ -335,7 +364,7 @@ void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void only_a_view(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
-void nothing(Tensor&, Stream) {}
+void record_stream(Tensor& t, Stream s) { memory.recordStream(t.storage().data_ptr(), s); }
 // As with CUDA, `model.to` then moves each parameter in place, and tied weights stay tied.
 bool can_replace_data(const Tensor& a, const Tensor& b) {
   auto dense = [](const Tensor& t) { return t.layout() == at::kStrided && (t.is_cpu() || ours(t)); };
@@ -349,7 +378,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("resize_", resize_in_place);
   m.impl("_copy_from", copy);
-  m.impl("record_stream", nothing);
+  m.impl("record_stream", record_stream);
   m.impl("_has_compatible_shallow_copy_type", can_replace_data);
   for (auto name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
                     "set_.source_Storage", "set_.source_Tensor", "set_.source_Storage_storage_offset"})

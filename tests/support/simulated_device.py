@@ -6,8 +6,9 @@ from the others, under `pytest --simulated`, whose children get it from the fold
 There are two, "sim:0" and "sim:1", and autograd gives each a thread, as it does a GPU.
 - The host faults on a device address. Tensors on different devices do not mix. New memory is NaN.
 - A non-blocking copy into pinned memory lands only when the host waits for it.
-- `counting()` counts kernels, copies and waits, and as `races` both a use of memory that another
-  stream wrote with no wait between, and a write to pinned memory that a copy is still reading.
+- `counting()` counts kernels, copies and waits, and as `races` both a use of memory that
+  clashes with another stream's with no wait between, and a write to pinned memory that a copy is
+  still reading. Freed memory stays in use for the streams that `record_stream` has named.
 - `room_for` makes allocation raise torch.OutOfMemoryError. Pinned blocks are powers of two.
 Kernels are the CPU's, so times mean nothing. Inductor writes no code for it.
 """

@@ -140,6 +140,7 @@ include("options.jl")
 include("remarks.jl")
 include("handles.jl")
 include("torch_arrays.jl")
+include("clip_norm.jl")
 include("mixed_precision.jl")
 
 end

@@ -67,7 +67,7 @@ end
 function Optimisers.update!(tree::PyBridge.Named, parts, gradients, higher...)
     update!(_ = nothing) = Optimisers.update!(tree.values, parts, gradients, higher...)
     is_fused = any(part -> part isa TorchArray, values(parts))
-    _, updated = is_fused ? PyBridge.postponing(update!) : update!()
+    _, updated = is_fused ? fused(update!, tree) : update!()
     return tree, parts isa PyBridge.Named ? parts : updated
 end
 

@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any
 
 JULIA_SERVES = """
-    evaluate_code evaluate_file describe nogil_for_python shared_device
+    evaluate_code evaluate_file describe nogil_for_python shares_device
     evaluate_cell variable_setter get_variable
     copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
@@ -48,7 +48,7 @@ PYTHON_SERVES = {
     "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
     "_kernels.tensors": """outline new_storage tensor_of on_host copy_into draw_into reduce_into
         multiply_into""",
-    "_kernels.programs": "run_kernel reduce_kernel",
+    "_kernels.launches": "run_kernels reduce_kernel norm_kernels",
 }
 
 _PLACES = {

@@ -149,12 +149,14 @@ def can_enter() -> bool:
 def join_running_julia() -> None:
     """Connect to a Julia that something else started in this process, but start none."""
     if not _entries and libjulia.already_running() and not forks.julia_is_inherited():
-        request("shared_device")
+        request("shares_device", "cpu", 0)
 
 
 def shares_memory_of(device: Any) -> bool:
     """Whether a running Julia can borrow tensors on the torch `device`."""
-    return device.type == "cpu" or (can_enter() and request("shared_device") == device.type)
+    return device.type == "cpu" or (
+        can_enter() and request("shares_device", device.type, device.index or 0)
+    )
 
 
 if hasattr(os, "register_at_fork"):

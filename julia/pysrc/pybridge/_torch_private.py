@@ -15,6 +15,7 @@ unsaved_buffer_names = operator.attrgetter("_non_persistent_buffers_set")
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 TENSOR_HOOKS = "_backward_hooks"
+GRADIENT_HOOKS = "_post_accumulate_grad_hooks"
 HOOK_TABLE_SUFFIX = "_hooks"  # somewhere in the name of each of a module's tables of hooks
 SAVED_PREFIX = "_raw_saved_"  # of a graph node's saved tensors
 STORAGE_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")

@@ -20,6 +20,7 @@ const KERNELS = Ref(0)
 Base.@kwdef mutable struct Backlog
     const task::Task = current_task()
     const visit::Union{Nothing, Visit}
+    const is_update::Bool
     const queue::Vector{Any} = [] # kernels and actions
     const made::Vector{Storage} = Storage[]
     const pinned::Vector{Lease} = Lease[]
@@ -46,7 +47,7 @@ function postponing(f; is_update::Bool = true)
     outer = own_backlog()
     outer === nothing || return f(outer)
     lane = cross(() -> lane_of(task_state()); own = true)
-    other, backlog = lane.backlog, Backlog(; visit = lane.top)
+    other, backlog = lane.backlog, Backlog(; visit = lane.top, is_update)
     try
         lane.backlog = backlog
         result = f(backlog)
@@ -93,7 +94,7 @@ function (backlog::Backlog)()
             backlog.before_landing()
             backlog.has_landed = true
             while !isempty(backlog.queue)
-                land_group!(backlog.queue)
+                land_group!(backlog)
             end
         finally
             # A kernel that failed may have written, and must not run again.
@@ -157,10 +158,13 @@ function use!(backlog::Backlog, storage::Storage, number::Int)
     return guarded(() -> last(push!(backlog.pinned, lease_of(storage.tensor))).holds += 1)
 end
 
-function after_use!(storage::Storage, number::Int)
-    storage.last_kernel == number || return nothing
-    storage.last_kernel = 0
-    return storage.dropped ? release!(storage) : nothing
+function after_use!(entry::Union{Kernel, Action})
+    for storage in storages_of(entry)
+        storage.last_kernel == entry.number || continue
+        storage.last_kernel = 0
+        storage.dropped && release!(storage)
+    end
+    return nothing
 end
 
 "Call `f()`, which reads `storages`, once the writes before it have landed."
@@ -214,45 +218,6 @@ end
 is_wanted(storage::Storage) = !storage.dropped ||
     storage.needed ||
     storage.tensor !== nothing
-
-function program_of(kernel::Kernel)
-    program = Program()
-    stores = Tuple{Int, Int}[]
-    for (target, value) in kernel.stores
-        is_wanted(target.storage) &&
-            push!(stores, (position!(program, target), line!(program, value)))
-    end
-    foreach(store -> write_line!(program, :store, "-", store), stores)
-    return program
-end
-
-"Run the first kernel in `queue`, with those after it that are alike, and the actions among them."
-function land_group!(queue::Vector{Any})
-    group, taken = Program[], 0
-    for entry in queue
-        if entry isa Kernel
-            program = program_of(entry)
-            isempty(group) || can_group(group, program) || break
-            isempty(program.operands) || push!(group, program)
-        end
-        taken += 1
-        # A temporary must go before the next is allocated, and an action must read what is due.
-        all(
-            storage -> entry isa Kernel && storage.tensor !== nothing,
-            storages_of(entry),
-        ) ||
-            break
-    end
-    for entry in view(queue, 1:taken), (target, _) in (entry isa Kernel ? entry.stores : ())
-        begin_write!(target.storage)
-    end
-    isempty(group) || run_group(group)
-    for entry in splice!(queue, 1:taken)
-        entry isa Action && entry.f()
-        foreach(storage -> after_use!(storage, entry.number), storages_of(entry))
-    end
-    return nothing
-end
 
 storages_of(action::Action) = action.storages
 storages_of(kernel::Kernel) = Storage[

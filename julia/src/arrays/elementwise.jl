@@ -62,7 +62,7 @@ end
 
 function as_node(@nospecialize(value), @nospecialize(T) = nothing)
     try
-        return T === nothing ? node_of(value) : converted(node_of(value), T)
+        return T === nothing ? node_of(value) : assigned(node_of(value), T)
     catch err
         err isa ArgumentError || rethrow()
         throw(untraceable("store this broadcast, because $(err.msg)"))

@@ -63,28 +63,3 @@ function loop_of(program::Program)
     end
     return loop
 end
-
-const MAX_GROUP = 64
-
-"Whether `program` differs from those in `group` only in its memory, and shares none with them."
-function can_group(group::Vector{Program}, program::Program)
-    lead = first(group)
-    alike(a, b) = a.storage.dtype == b.storage.dtype &&
-        a.storage.place.device == b.storage.place.device
-    is_apart(other) = !any(a -> any(b -> overlaps(a, b), other.operands), program.operands)
-    return length(group) < MAX_GROUP &&
-        lead.text == program.text &&
-        all(i -> lead.scalars[i] === program.scalars[i], eachindex(lead.scalars)) &&
-        all(i -> alike(lead.operands[i], program.operands[i]), eachindex(lead.operands)) &&
-        all(is_apart, group)
-end
-
-function run_group(group::Vector{Program})
-    lead = first(group)
-    return ask_torch(
-        :run_kernel,
-        String(copy(lead.text)),
-        lead.scalars,
-        Any[map(loop_of, group)...],
-    )
-end

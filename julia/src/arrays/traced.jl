@@ -1,7 +1,10 @@
 # A broadcast's function is called on numbers that record what is done to them. Every other number
 # that it uses becomes an input of the kernel, so a new rate or step count compiles nothing.
 
-"One of torch's elementwise functions, or a `:load` of an `Operand`, a `:scalar` or a `:cast`."
+"""
+One of torch's elementwise functions, or a `:load` of an `Operand`, a `:scalar` or a `:cast`. The casts
+`:promote` and `:assign` are those that `pybridge/_kernels/narrowing.py` may leave out.
+"""
 mutable struct Node
     const op::Symbol
     const type::DataType
@@ -67,7 +70,24 @@ function converted(node::Node, @nospecialize(T::DataType))
     return safe ? Node(:cast, T, node) : throw(ArgumentError("not every $S is a $T"))
 end
 
+"As `converted`, for a conversion that the function did not ask for."
+function promoted(node::Node, T::DataType)
+    is_wider = node.type === Float32 && T === Float64 && node.op !== :scalar
+    return is_wider ? Node(:promote, T, node) : converted(node, T)
+end
+
+"As `converted`, for a value that is stored in an array of `T`."
+function assigned(node::Node, T::DataType)
+    is_narrower = node.type === Float64 && T === Float32 && node.op !== :scalar
+    return is_narrower ? Node(:assign, T, node) : converted(node, T)
+end
+
 # Mixed arithmetic goes through Base's promotion.
+
+Base.convert(::Type{Traced{Float64}}, x::Traced{Float32}) = Traced{Float64}(promoted(
+    x.node,
+    Float64,
+))
 
 Traced{T}(x::Real) where {T} = Traced{T}(node_of(T(x)))
 Traced{T}(x::Traced) where {T} = Traced{T}(converted(x.node, T))

@@ -37,7 +37,7 @@ function joined(question::Node, @nospecialize(yes), @nospecialize(no))
     yes isa Tuple && return map((a, b) -> joined(question, a, b), yes, no)
     a, b = node_of(yes), node_of(no)
     T = promote_type(a.type, b.type)
-    return element(Node(:where, T, question, converted(a, T), converted(b, T)))
+    return element(Node(:where, T, question, promoted(a, T), promoted(b, T)))
 end
 
 const PURE = Any[+, -, *, /, ^, sqrt, abs, abs2, max, min, identity]

@@ -6,9 +6,13 @@ else the value and a pullback. That gives what a user's pullback does.
 """
 const AUTODIFFS = Dict{Symbol, Function}()
 
+own_copy(x::Handle) = Array(x)
+own_copy(x::DenseArray) = x isa Array ? x : copy(x) # on a device
+own_copy(x) = x
+
 function automatic_pullback(f, args::Tuple, keywords::NamedTuple)
     # Copies, because the pullback outlives the call that lent the arguments.
-    copies = map_leaves(x -> x isa Handle ? Array(x) : x, (args, keywords))
+    copies = map_leaves(own_copy, (args, keywords))
     for name in (:Zygote, :ChainRulesCore)
         found = haskey(AUTODIFFS, name) ? AUTODIFFS[name](f, copies...) : nothing
         found === nothing && continue

@@ -7,7 +7,6 @@ struct TorchNames
     Tensor::PyPtr
     Parameter::PyPtr
     requires_grad::PyPtr # the attribute's name
-    grad::PyPtr          # likewise
     is_neg::PyPtr
     detach::PyPtr
     numpy::PyPtr
@@ -143,14 +142,13 @@ function borrow_argument(ptr::PyPtr)
 end
 
 """
-Handles on item `i` of a Python list of parameters and on its gradient, or `nothing` unless they are
+Handles on item `i` of Python's lists of parameters and of gradients, or `nothing` unless they are
 packed floats alike. They serve one call of an optimiser's rule, a thousand times in a step, so what
 only a handle that outlives it would need waits for `secure_if_kept`.
 """
-function borrow_briefly(parameters::Object, i::Int, scope::Scope)
+function borrow_briefly(parameters::Object, gradients::Object, i::Int, scope::Scope)
     torch_exchange_api()
-    parameter = list_pointer(parameters, i)
-    gradient = identity_of(checked(CPython.PyObject_GetAttr(parameter, TORCH[].grad)))
+    parameter, gradient = list_pointer(parameters, i), list_pointer(gradients, i)
     x, _ = @something quick_lease(parameter, scope, true) return nothing
     dx, _ = @something quick_lease(gradient, scope, true) return nothing
     ours, theirs = first(DLPack.header(x.tensor)), first(DLPack.header(dx.tensor))

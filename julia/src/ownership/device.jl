@@ -5,6 +5,7 @@
 A GPU package. It has methods for:
 
 - `device_kind(backend)`: torch's name for its devices, and their DLPack type.
+- `current_device(backend)`: the index of the one whose memory this task can use.
 - `device_array(backend, layout, last_alias)`: its array on borrowed memory, and a `DeviceHold`. It
   calls `last_alias()` once, when no array uses that memory any more.
 - `julia_waits(backend)`, `python_waits(backend)`: order one side's stream after the other's.
@@ -23,7 +24,14 @@ One counted reference to device memory, borrowed or lent. It has methods for:
 """
 abstract type DeviceHold end
 
-for name in (:device_kind, :device_array, :julia_waits, :python_waits, :empty_pool)
+for name in (
+        :device_kind,
+        :current_device,
+        :device_array,
+        :julia_waits,
+        :python_waits,
+        :empty_pool,
+    )
     @eval function $name end
 end
 
@@ -37,6 +45,9 @@ device_of(@nospecialize(root)) = DLPack.HOST
 
 "torch's name for the devices whose memory Julia can use, or `nothing`."
 shared_device() = BACKEND[] === nothing ? nothing : first(device_kind(BACKEND[]))::String
+
+shares_device(name::String, index::Int) = shared_device() == name &&
+    current_device(BACKEND[]) == index
 
 function check_device(device::DLPack.Device, from_torch::Bool)
     device == DLPack.HOST && return nothing

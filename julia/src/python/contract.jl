@@ -4,7 +4,7 @@
 "This module's functions that Python asks for. None is scoped, so that top-level definitions last."
 const JULIA_SERVES = Symbol.(split(
     """
-    evaluate_code evaluate_file describe nogil_for_python shared_device
+    evaluate_code evaluate_file describe nogil_for_python shares_device
     evaluate_cell variable_setter get_variable
     copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
@@ -26,7 +26,7 @@ const PYTHON_SERVES = Symbol.(split(
     staged_lists fetch_staged write_staged store_state outlines store_resident
     note_progress reserve_state check_room back_up
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
-    run_kernel reduce_kernel
+    run_kernels reduce_kernel norm_kernels
     Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward
     """,
 ))

@@ -25,16 +25,24 @@ function step_on_device!(
     only_starts::Bool,
 )
     updates = Any[group_update(rule, options, only_starts) for (options, _) in groups]
-    step = DeviceStep(; resident, widens = takes_float32(rule))
+    new_step() = DeviceStep(; resident, widens = takes_float32(rule))
+    function trace_all!(step, backlog)
+        for (update!, (options, count)) in zip(updates, groups), _ in 1:count
+            trace_one!(update!, step, backlog, is_negated(options) && !only_starts)
+        end
+        return step.is_traced = true
+    end
+    step = new_step()
+    function take_step()
+        return postponing() do backlog
+            backlog.before_landing = () -> prepare_landing(step, backlog)
+            trace_all!(step, backlog)
+        end
+    end
     try
         with_temporaries() do
-            postponing() do backlog
-                backlog.before_landing = () -> prepare_landing(step, backlog)
-                for (update!, (options, count)) in zip(updates, groups), _ in 1:count
-                    trace_one!(update!, step, backlog, is_negated(options) && !only_starts)
-                end
-                step.is_traced = true
-            end
+            all(asks_norms_ahead, updates) && !only_starts || return take_step()
+            with_norms_ahead(take_step, backlog -> trace_all!(new_step(), backlog))
         end
     finally
         is_torn(i) = any(storage -> storage.written, step.inputs[i])

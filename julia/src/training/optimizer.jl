@@ -37,6 +37,7 @@ end
 Base.@kwdef mutable struct Step
     const staging::Object # a `Staging` of `pybridge/_optimizer/staging.py`
     const parameters::Object
+    const gradients::Object
     const states::Object
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
     const only_starts::Bool
@@ -48,8 +49,8 @@ Base.@kwdef mutable struct Step
 end
 
 """
-`groups` has the options of each group, and how many of the parameters it has. A step that is not
-`is_whole` is one of many in a backward pass, which cannot each afford a full collection. One that
+`groups` has the options of each group, and how many of the parameters it has. A step that
+`is_part` is one of many, which cannot each afford a full collection. One that
 `only_starts` makes their first state, and changes no weight.
 """
 function step_all!(
@@ -58,10 +59,10 @@ function step_all!(
     groups::Vector,
     staging::Object,
     only_starts::Bool,
-    is_whole::Bool,
+    is_part::Bool,
 )
-    parameters, states = ask(:staged_lists, staging; quiet = true)
-    step = Step(; staging, parameters, states, only_starts)
+    parameters, gradients, states = ask(:staged_lists, staging; quiet = true)
+    step = Step(; staging, parameters, gradients, states, only_starts)
     # All before the first write, so that a wrong option changes nothing.
     updates = [wrap(group_update(rule, options, only_starts)) for (options, _) in groups]
     try
@@ -73,7 +74,7 @@ function step_all!(
         torn = Any[step.done:(step.entered - 1)...]
         ask(:note_progress, staging, step.done, torn; quiet = true)
     end
-    step.garbage >= MIB && collect_copied!(step, is_whole ? "julia_full" : "julia_minor")
+    step.garbage >= MIB && collect_copied!(step, is_part ? "julia_minor" : "julia_full")
     return nothing
 end
 
@@ -86,7 +87,7 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
             end_leases!(scope)
             negated || step.only_starts ?
                 nothing :
-                borrow_briefly(step.parameters, i, scope)
+                borrow_briefly(step.parameters, step.gradients, i, scope)
         end
         if pair === nothing
             x, dx, dtype = ask(

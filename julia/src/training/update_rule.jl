@@ -38,6 +38,9 @@ end
 "Whether `rule` is known to treat each element alike, whatever array it lies in."
 acts_by_element(@nospecialize(rule)) = false
 
+"Whether an update from `configured` calls `norm_ahead`, and may be rehearsed."
+asks_norms_ahead(@nospecialize(update)) = false
+
 "Whether `rule` can make a parameter's first state before its first step. See `starter`."
 starts_ahead(@nospecialize(rule)) = false
 

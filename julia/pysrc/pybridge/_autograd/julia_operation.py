@@ -1,7 +1,4 @@
-"""A Julia function as a node of torch's graph. Julia's side is `autodiff/pullback.jl`.
-
-The node is always on the host, between copies from and to the device.
-"""
+"""A Julia function as a node of torch's graph. Julia's side is `autodiff/pullback.jl`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,13 +16,12 @@ Tensors = tuple[torch.Tensor | None, ...]
 
 
 def differentiable(
-    f: Callable[..., Any], pullback: Callable[..., Any] | None = None
+    f: Callable[..., Any], pullback: Callable[..., Any] | None = None, *, on_device: bool = False
 ) -> "JuliaOperation":
     """Make the Julia function `f` a torch operation, which autograd can differentiate once.
 
     `f` takes arrays and plain values, by position or by keyword, and returns arrays, numbers and
-    ``nothing``. Either may be nested in tuples, vectors and dicts. Tensors on a device are copied
-    to the host for it, and its results are copied back.
+    ``nothing``. Either may be nested in tuples, vectors and dicts.
 
     Args:
         f: A Julia function, as `seval` gives.
@@ -33,8 +29,10 @@ def differentiable(
             argument, nested as that is, or ``nothing`` where there is none. If a keyword needs
             one, the tuple ends with a NamedTuple of those. If the pullback is left out, it comes
             from Zygote or from a ChainRulesCore ``rrule``, whichever Julia has loaded.
+        on_device: Whether a tensor on a device is given as it lies, as a ``TorchArray`` or after
+            ``using CUDA`` a ``CuArray``. Otherwise it is copied to the host, and results back.
     """
-    return JuliaOperation(f, pullback)
+    return JuliaOperation(f, pullback, on_device)
 
 
 class JuliaOperation:
@@ -46,21 +44,23 @@ class JuliaOperation:
 
     __module__ = "pybridge"  # the name in a pickle
 
-    def __init__(self, f: Callable[..., Any], pullback: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, f: Callable[..., Any], pullback: Callable[..., Any] | None, on_device: bool = False
+    ) -> None:
         for name, given in (("f", f), ("pullback", f if pullback is None else pullback)):
             if not callable(given):
                 raise TypeError(
                     f"{name} must be a Julia function, not a {type(given).__name__}. "
                     "Make one with pybridge.seval."
                 )
-        self._given = (f, pullback)
+        self._given, self._on_device = (f, pullback, on_device), on_device
         self._forward = _gate.request("forward_for_torch", f, pullback)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JuliaOperation, self._given
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        return _run(self._forward, args, keywords)
+        return _run(self._forward, args, keywords, self._on_device)
 
 
 @dataclass
@@ -75,11 +75,11 @@ class _Call:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(forward: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _run(forward: Any, args: tuple[Any, ...], keywords: dict[str, Any], on_device: bool) -> Any:
     inputs, tensors = take_tensors((args, keywords))
     device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
     call = _Call(forward, inputs, torch.is_grad_enabled() and any(map(_is_tracked, tensors)))
-    _, *outputs = _Forward.run(call, *(tensor.cpu() for tensor in tensors))
+    _, *outputs = _Forward.run(call, *(x if on_device else x.cpu() for x in tensors))
     return fill(call.outline, [output.to(device) for output in outputs])
 
 
@@ -191,7 +191,8 @@ def _pull_back(order: _Order, run: int, values: Sequence[torch.Tensor]) -> Tenso
     dense = [seed.clone(memory_format=torch.contiguous_format) for seed in seeds]
     found: dict[int, torch.Tensor] = {}
     for i, gradient in pullback(dense, map_leaves(position, call.inputs, prune=True), *given):
-        found[i] = found[i] + gradient if i in found else gradient.clone()
+        own = gradient.to(tensors[i].device, copy=True)
+        found[i] = found[i] + own if i in found else own
     if versions != list(map(private.version, weights)):
         raise RuntimeError(
             "the pullback wrote to an argument that is a weight. Return a new array, and leave "

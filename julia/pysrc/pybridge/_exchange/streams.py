@@ -1,29 +1,40 @@
 """Ordering torch's CUDA work against Julia's. Each wait is an event on the device, not on the host.
 
-`julia` is the address of a CUDA stream, and `device` its index.
+`julia` is the address of a CUDA stream, and `device` its index. `earlier` is the stream that was
+current at a borrow or a loan which now ends. Each wait returns torch's current stream.
 """
 
+import functools
 from typing import Any
 
 import torch
 
 
-def julia_waits(device: int, julia: int) -> Any:
-    """Make Julia's stream wait for torch's current one, and return that."""
+@functools.cache
+def _stand_in(device: torch.device) -> Any:
+    """For Julia's streams, which CUDA.jl may destroy before torch frees what they used."""
+    return torch.get_device_module(device).Stream(device)
+
+
+def note_borrow(tensor: torch.Tensor) -> None:
+    """Or torch would reuse the block, once freed, on its own stream, whichever that is."""
+    tensor.record_stream(_stand_in(tensor.device))
+
+
+def julia_waits(device: int, julia: int, earlier: Any = None) -> Any:
     current = torch.cuda.current_stream(device)
-    torch.cuda.ExternalStream(julia, device).wait_stream(current)
+    for stream in {current, earlier} - {None}:
+        torch.cuda.ExternalStream(julia, device).wait_stream(stream)
     return current
 
 
-def torch_waits(device: int, julia: int, earlier: Any = None) -> None:
-    """Make torch's current stream wait for Julia's, and the `earlier` one too.
-
-    torch reuses a freed block at once on the stream that allocated it, so before a release the
-    stream that was current at the borrow must wait as well.
-    """
+def torch_waits(device: int, julia: int, earlier: Any = None) -> Any:
+    current = torch.cuda.current_stream(device)
     done = torch.cuda.ExternalStream(julia, device).record_event()
-    for stream in {torch.cuda.current_stream(device), earlier} - {None}:
+    others = () if earlier is None else (earlier, _stand_in(current.device))
+    for stream in (current, *others):
         stream.wait_event(done)
+    return current
 
 
 def empty_cache() -> None:

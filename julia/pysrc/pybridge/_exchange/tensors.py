@@ -115,7 +115,11 @@ def _offer_tensor(torch: Any, tensor: Any, device: str | None) -> Offer | None:
         if "memory" in str(error):  # too little for the copy
             raise
         _refuse(torch, tensor)
-    if on_host and storage.resizable():
+    if not on_host:
+        from pybridge._exchange.streams import note_borrow  # which imports torch
+
+        note_borrow(tensor)
+    elif storage.resizable():
         forbid_resizing(storage)
         address = storage.data_ptr()
     return tensor, storage, not copied, address, storage.nbytes(), weights and weights.is_copy
@@ -185,10 +189,9 @@ def torch_names() -> tuple[Any, ...]:
     tensor, storage = torch.Tensor, torch.UntypedStorage
     for name in private.STORAGE_MOVES:
         setattr(storage, name, _announced(getattr(storage, name)))
-    attributes = sys.intern("requires_grad"), sys.intern("grad")
     of_tensor = tensor.is_neg, tensor.detach, tensor.numpy, tensor.untyped_storage
     of_storage = storage.resizable, storage.data_ptr, storage.nbytes
-    return tensor, torch.nn.Parameter, *attributes, *of_tensor, *of_storage
+    return tensor, torch.nn.Parameter, sys.intern("requires_grad"), *of_tensor, *of_storage
 
 
 def note_write(tensor: Any) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pybridge._kernels.narrowing import Line
+
 
 def _maximum(a: Tensor, b: Tensor) -> Tensor:
     """In Julia 0.0 is above -0.0, and in torch either may win."""
@@ -54,15 +56,15 @@ def _opaque(value: Tensor, true: Tensor) -> Tensor:
     return torch.where(true, value, torch.zeros((), dtype=value.dtype, device=value.device))
 
 
-def _may_be_an_operand(lines: list[list[str]], number: int) -> bool:
+def _may_be_an_operand(lines: list[Line], number: int) -> bool:
     """Whether a value comes from an operand by functions of one argument, which may do nothing."""
-    op, _, *args = lines[number]
+    op, _, args = lines[number]
     if op in ("load", "scalar"):
         return op == "load"
-    return len(args) == 1 and _may_be_an_operand(lines, int(args[0]))
+    return len(args) == 1 and _may_be_an_operand(lines, args[0])
 
 
-def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]:
+def function_of(lines: list[Line], *, is_fused: bool) -> Callable[..., Any]:
     """``f(operands, scalars)``. It computes all its values, and then stores them.
 
     One that `is_fused` takes one scalar more, which is true. With it, two of Inductor's short cuts
@@ -80,9 +82,8 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
 
     values: list[torch.fx.Node] = []
     stores, result = [], None
-    many = sum(line[0] == "store" for line in lines) > 1
-    for op, dtype, *words in lines:
-        args = [int(word) for word in words]
+    many = sum(line.op == "store" for line in lines) > 1
+    for op, dtype, args in lines:
         if op == "store":
             value = values[args[1]]
             if many and _may_be_an_operand(lines, args[1]):
@@ -96,7 +97,7 @@ def function_of(lines: list[list[str]], *, is_fused: bool) -> Callable[..., Any]
             value = item(op, args[0])
         elif op in ("load", "cast"):
             value = values[args[0]] if op == "cast" else item(op, args[0])
-            if is_fused and op == "cast" and lines[args[0]][0] == "cast":
+            if is_fused and op == "cast" and lines[args[0]].op == "cast":
                 value = opaque(value)
             value = graph.call_method("to", (value, getattr(torch, dtype)))
         else:

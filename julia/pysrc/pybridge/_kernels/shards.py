@@ -77,12 +77,12 @@ def placed_like(tensor: Any, parameter: Any) -> Any:
     return _from_local(local.to(parameter.device).contiguous(), mesh, placements, tensor.shape)
 
 
-def gathered(partial: torch.Tensor, is_empty: bool, number: int) -> torch.Tensor:
-    """The `partial` result of each rank whose shard is not empty."""
+def gathered(partial: torch.Tensor, number: int) -> torch.Tensor:
+    """Each rank's `partial` result, stacked."""
     mesh, placements, *_ = _known[number - 1]
-    rows = torch.stack([partial, torch.full_like(partial, not is_empty)]).view(1, 2)
+    rows = partial[None]
     for axis in _split_axes(mesh, placements):
         parts = [torch.empty_like(rows) for _ in range(mesh.size(axis))]
         torch.distributed.all_gather(parts, rows, group=mesh.get_group(axis))
         rows = torch.cat(parts)
-    return rows[rows[:, 1] != 0, 0]
+    return rows

@@ -1,20 +1,19 @@
-"""Copying and comparing many tensors, with one wait for each device and no large temporary."""
+"""Copying and comparing many tensors, with few waits and no large temporary."""
 
+import contextlib
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy
 import torch
 
-BUCKET = 2**24  # elements; a copy that changes the type has a temporary of at most this many
+from pybridge._memory.pipeline import Piece, Pipeline, has_streams
+
+_PART = 2**24  # elements; a copy that changes the type has a temporary of at most this many
 _FEW = 1024  # elements that are cheaper to fetch than to add up
 _WORDS = {1: torch.uint8, 2: torch.int16}
-
-
-def has_streams(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta", "mps")
 
 
 def _wait_for(devices: Iterable[torch.device]) -> None:
@@ -22,17 +21,41 @@ def _wait_for(devices: Iterable[torch.device]) -> None:
         torch.accelerator.current_stream(device).synchronize()
 
 
-def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Copy each pair's second to its first. On return, the host may use either."""
-    devices = set()
-    for target, source in pairs:
-        away = target.device if source.is_cpu else source.device
-        devices.add(away)
-        count = 1 if target.dtype == source.dtype else math.ceil(target.numel() / BUCKET)
-        buckets = [x.chunk(count) if count > 1 else [x] for x in (target, source)]
-        for to, values in zip(*buckets, strict=True):
-            to.copy_(values, non_blocking=has_streams(away))
-    _wait_for(devices)
+def copy_all(
+    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    write: Callable[[torch.Tensor, torch.Tensor], Any] = torch.Tensor.copy_,
+) -> None:
+    """Copy each pair's second to its first. On return, the host may use either.
+
+    One that is on the host has no gaps. `write(target, values)` stores a part, unless that is sent
+    from the host to a device.
+    """
+
+    def receive(pieces: list[Piece]) -> None:
+        for piece in pieces:
+            write(piece.owner.view(-1)[piece.span], piece.on_host[0].view(-1))
+
+    pipelines: dict[torch.device, Pipeline] = {}
+    with contextlib.ExitStack() as stack:
+        for target, source in pairs:
+            near, far = (source, target) if source.is_cpu else (target, source)
+            if not (near.is_cpu and has_streams(far.device)):
+                count = 1 if target.dtype == source.dtype else math.ceil(target.numel() / _PART)
+                parts = [x.chunk(count) if count > 1 else [x] for x in (target, source)]
+                for to, values in zip(*parts, strict=True):
+                    write(to, values.to(to.device))
+                continue
+            if far.device not in pipelines:
+                pipelines[far.device] = stack.enter_context(Pipeline(far.device, receive))
+            if not near.is_contiguous():
+                order = near.dim_order()
+                near, far = near.permute(order), far.permute(order)
+            if source.is_cpu:
+                pipelines[far.device].send(far, near)
+            else:
+                pipelines[far.device].fetch(near, [far])
+        for pipeline in pipelines.values():
+            pipeline.flush()
 
 
 def checksums(arrays: Iterable[Any]) -> list[int | None]:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from pybridge._memory.transfer import checksums, copy_all, has_streams
+from pybridge._memory.transfer import checksums, copy_all
 from pybridge._objective.weights import IN_PASS, Weights
 
 
@@ -22,10 +22,9 @@ class Copied(Weights):
     ) -> None:
         super().__init__(model, trainable)
         where = torch.device("cpu") if staged else self.device
-        pinned = staged and has_streams(self.device)
         self.keep_vectors(
-            torch.zeros(self.length, dtype=dtype, device=where, pin_memory=pinned),
-            torch.zeros(self.length + spare, dtype=dtype, device=where, pin_memory=pinned),
+            torch.zeros(self.length, dtype=dtype, device=where),
+            torch.zeros(self.length + spare, dtype=dtype, device=where),
         )
         self.sums_in_grad = where != self.device and all(x.dtype == dtype for x in self.parts)
         # The weights' and then the gradients' parts, and what the model had when they last agreed.
@@ -48,17 +47,17 @@ class Copied(Weights):
         tensors = self._tensors(some, gradient=False) | self._tensors(some, gradient=True)
         sums = dict(zip(tensors, checksums(tensors.values()), strict=True))
         changed = [i for i in sums if i not in self._sums or sums[i] != self._sums[i]]
-        pairs = []
+        pairs, masters = [], []
         for i in changed:
             view, tensor = self._views[i], tensors[i]
             if tensor is None:
                 view.zero_()
             elif view.dtype == tensor.dtype or self._sums.get(i) is None:
                 pairs.append((view, tensor))
-            else:  # A clamp at each step would otherwise round away the small steps in between.
-                tensor = tensor.to(view.device)
-                view.copy_(torch.where(view.to(tensor.dtype) == tensor, view, tensor))
+            else:
+                masters.append((view, tensor))
         copy_all(pairs)
+        copy_all(masters, _write_what_differs)
         self._sums |= sums
         return bool(changed)
 
@@ -80,3 +79,8 @@ class Copied(Weights):
 
     def let_go(self) -> None:
         self._views.clear()
+
+
+def _write_what_differs(master: torch.Tensor, weights: torch.Tensor) -> None:
+    """A clamp at each step would otherwise round away the small steps in between."""
+    master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))

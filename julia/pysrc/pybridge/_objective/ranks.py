@@ -12,6 +12,7 @@ from torch import distributed
 from pybridge._objective.weights import Weights
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_PART = 2**23  # elements in one collective, about as in DistributedDataParallel's buckets
 
 Outcome = tuple[float, Any]  # a loss and its metrics
 
@@ -90,22 +91,29 @@ class Ranks(Alone):
         return total / self.size, metrics
 
     def _sum(self, message: torch.Tensor, loss: float, *, failed: bool) -> list[float]:
+        """A part at a time, so that a message on the host is never whole on the device."""
         # Half precision would overflow in the sum, and would blur the loss.
-        wide = message.to(self._device, torch.promote_types(message.dtype, torch.float32))
+        dtype = torch.promote_types(message.dtype, torch.float32)
         flags = [float(failed and rank == self._rank) for rank in range(self.size)]
+        *parts, last = message[: -self.spare].split(_PART)
+        for part in parts:
+            part.copy_(self._reduced(part.to(self._device, dtype)).div_(self.size))
+        wide = message[-len(last) - self.spare :].to(self._device, dtype)
         body, tail = wide[: -self.spare], wide[-self.spare :]
         tail.copy_(torch.tensor([loss, *flags], dtype=torch.float64, device="cpu"))
+        self._reduced(wide)
+        last.copy_(body.div_(self.size))
+        return list(tail.real.tolist())
+
+    def _reduced(self, values: torch.Tensor) -> torch.Tensor:
         try:
-            distributed.all_reduce(wide, group=self._group)
+            distributed.all_reduce(values, group=self._group)
         except RuntimeError as error:
             raise RuntimeError(
                 "another rank has exited or stopped answering, so the gradient cannot be "
                 f"averaged. The cause is in that rank's output. torch said: {error}"
             ) from error
-        body.div_(self.size)
-        if wide is not message:
-            message.copy_(wide)
-        return list(tail.real.tolist())
+        return values
 
 
 def _make_current(device: torch.device) -> None:

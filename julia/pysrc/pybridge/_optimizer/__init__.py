@@ -13,10 +13,11 @@ from pybridge._hosts.signals import Postponed
 from pybridge._kernels import shards
 from pybridge._optimizer import checkpoints
 from pybridge._optimizer.in_backward import Hooks
+from pybridge._optimizer.offload import Offload
 from pybridge._optimizer.options import Options, check_keywords, required_of
 from pybridge._optimizer.spent import Spent
 from pybridge._optimizer.staging import HALF
-from pybridge._optimizer.stepper import PATIENCE, Stepper
+from pybridge._optimizer.stepper import PATIENCE, Step, Stepper
 
 
 class JuliaOptimizer(torch.optim.Optimizer):
@@ -105,8 +106,10 @@ class JuliaOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_in_julia(self) -> None:
+        signals = Postponed(PATIENCE)
+        step = Step(self._stepper, signals, in_backward=False)
         if self._hooks:
-            self._hooks.check_step()
+            self._hooks.check_step(step)
         members = {
             number: [p for p in group["params"] if p.grad is not None]
             for number, group in enumerate(self.param_groups)
@@ -116,12 +119,10 @@ class JuliaOptimizer(torch.optim.Optimizer):
                 "another optimiser, with in_backward=True, has already used these gradients. "
                 "Delete it, and run backward again."
             )
-        with Postponed(PATIENCE) as signals:
-            try:
-                self._stepper.step(members, signals, is_whole=True)
-            except BaseException as error:
-                self._stepper.explain(error)
-                raise
+        with signals:
+            with step, Offload() as offload:
+                offload.start(step, members)
+                offload.update(step, members)
             for some in members.values() if self._hooks else ():
                 for parameter in some:
                     parameter.grad = None  # or the next backward pass would use it again

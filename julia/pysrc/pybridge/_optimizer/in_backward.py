@@ -16,8 +16,9 @@ import torch
 from pybridge import _torch_private as private
 from pybridge._hosts.signals import Postponed
 from pybridge._kernels.shards import is_dtensor
+from pybridge._optimizer.offload import Offload
 from pybridge._optimizer.spent import Record, Spent, refusal
-from pybridge._optimizer.stepper import PATIENCE, Stepper
+from pybridge._optimizer.stepper import PATIENCE, Step, Stepper
 
 # By a parameter's id. An optimiser that was replaced may not have been collected yet.
 _newest: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
@@ -54,8 +55,8 @@ class Hooks:
         self._options.clear()
         self._passes = 0
 
-    def check_step(self) -> None:
-        """Raise, unless what backward did is just what `step()` would do now."""
+    def check_step(self, step: Step) -> None:
+        """Raise, unless what backward did is just what `step` would do now."""
         try:
             if self._passes > 1:
                 raise refusal(
@@ -74,7 +75,7 @@ class Hooks:
                     "a write to them before step() came after the update, not before it",
                     "Write before the forward pass or after step(), or leave out in_backward.",
                 )
-            if any(self._stepper.heeded_options(n) != used for n, used in self._options.items()):
+            if any(self._heeded(step, n) != used for n, used in self._options.items()):
                 raise refusal(
                     "it was too late to change an option such as lr before step()",
                     "Set it before backward, and call a scheduler's step() after the optimiser's.",
@@ -82,10 +83,12 @@ class Hooks:
         finally:
             self.reset()
 
+    def _heeded(self, step: Step, group: int) -> Any:
+        return self._stepper.options.heeded(step.options_of(group))
+
     def _update(self, group: int, parameter: torch.Tensor, current: "_Pass") -> None:
         assert parameter.grad is not None
-        if self not in current.hooks:
-            self._begin(current)
+        step = current.steps.get(self) or self._begin(current)
         if parameter in self._spent:
             raise RuntimeError(
                 "in_backward has updated a parameter with a part of its gradient, and another part "
@@ -93,29 +96,32 @@ class Hooks:
                 "use_reentrant=False, or leave out in_backward."
             )
         if group not in self._options:
-            self._options[group] = self._stepper.heeded_options(group)
+            self._options[group] = self._heeded(step, group)
         record = Record.of(parameter.grad)
-        self._stepper.step({group: [parameter]}, current.signals, is_whole=False)
+        current.offload.start(step, {group: [parameter]})
+        current.offload.update(step, {group: [parameter]})
+        if list(getattr(parameter, private.GRADIENT_HOOKS))[-1] != self._handles[id(parameter)].id:
+            current.offload.finish()  # A later hook may read the new weights.
         parameter.grad, self._spent[parameter] = None, record
 
-    def _begin(self, current: "_Pass") -> None:
-        if not current.hooks:  # From here on, Ctrl-C would leave half of the layers updated.
+    def _begin(self, current: "_Pass") -> Step:
+        if not current.steps:  # From here on, Ctrl-C would leave half of the layers updated.
             current.ending.enter_context(current.signals)
-        current.hooks.add(self)
+        step = current.steps[self] = Step(self._stepper, current.signals, in_backward=True)
         self._spent.clear()
         self._options.clear()
         self._passes, self._thread = self._passes + 1, threading.get_ident()
-        started: list[torch.Tensor] = []
+        current.ending.callback(self._end)
+        current.ending.enter_context(step)
+        if not any(step.state.values()):  # If there is no room for all, none is updated.
+            groups = enumerate(self._stepper.optimizer.param_groups)
+            trainable = {n: [p for p in group["params"] if p.requires_grad] for n, group in groups}
+            current.offload.start(step, trainable)
+        return step
 
-        def end(_kind: Any, error: BaseException | None, _traceback: Any) -> None:
-            self._stepper.forget(p for p in started if p not in self._spent)
-            if error is not None:
-                self._stepper.explain(error, earlier=self._spent)
-            _mark(self._spent)
-            self._versions = list(map(private.version, self._spent))
-
-        current.ending.push(end)
-        started += self._stepper.start_all(current.signals)
+    def _end(self) -> None:
+        _mark(self._spent)
+        self._versions = list(map(private.version, self._spent))
 
 
 def _is_marked(parameter: Any) -> bool:
@@ -145,7 +151,8 @@ class _Pass:
     """A call of backward, with any that it makes itself, as a reentrant checkpoint does."""
 
     def __init__(self) -> None:
-        self.hooks: set[Hooks] = set()  # those that it has reached
+        self.steps: dict[Hooks, Step] = {}  # of those that it has reached
+        self.offload = Offload()
         self.signals = Postponed(PATIENCE)
         self.ending = contextlib.ExitStack()
 
@@ -174,16 +181,16 @@ def _run_backward(engine: Callable[..., Any], *args: Any, **options: Any) -> Any
     # A device's hooks would run on a thread of autograd's. There a rule has a generator that no
     # seed reaches, and the tasks of `@threads` wait for this thread, which waits for them.
     try:
-        with current.ending, torch.autograd.set_multithreading_enabled(False):
+        with current.ending, torch.autograd.set_multithreading_enabled(False), current.offload:
             _thread.current = current
             return engine(*args, **options)
     except BaseException:
-        for hooks in current.hooks:  # No step() will follow.
+        for hooks in current.steps:  # No step() will follow.
             hooks.reset()
         raise
     finally:
         _thread.current = None
-        for hooks in taken.keys() - current.hooks:
+        for hooks in taken.keys() - current.steps:
             _mark(taken[hooks])
 
 

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+# The options, those that the rule must take, and whether it gets the negated gradient.
+ForRule = tuple[dict[str, Any], tuple[str, ...], bool]
+
 # With the words of torch's own errors.
 _NOT_NEGATIVE = {
     "lr": "learning rate",
@@ -73,11 +76,19 @@ def _items(value: Any) -> Any:
     return value.tolist() if getattr(value, "ndim", 0) else (value,)
 
 
-def _as_numbers(value: Any) -> Any:
-    """torch allows a tensor of one element, of any rank, where it takes a number."""
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.numel() == 1 else value
-    return type(value)(map(_as_numbers, value)) if type(value) in (tuple, list) else value
+def _as_numbers(value: Any, read: dict[int, Any] | None = None) -> Any:
+    """torch allows a tensor of one element, of any rank, where it takes a number.
+
+    `read` has the numbers of those that have been read, by their id. Groups often share one.
+    """
+    read = {} if read is None else read
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        if id(value) not in read:
+            read[id(value)] = value, value.item()
+        return read[id(value)][1]
+    if type(value) in (tuple, list):
+        return type(value)(_as_numbers(item, read) for item in value)
+    return value
 
 
 class _GroupWithNoRate(dict[str, Any]):
@@ -150,8 +161,8 @@ class Options:
                 words = _NOT_NEGATIVE.get(name, "betas")
                 raise ValueError(f"Invalid {words}: {value}. Give `{name}` a number.")
 
-    def for_rule(self, group: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...], bool]:
-        """The options, those that the rule must take, and whether it gets the negated gradient."""
+    def for_rule(self, group: Mapping[str, Any], read: dict[int, Any] | None = None) -> ForRule:
+        """`read` is as for `_as_numbers`."""
         if isinstance(group, _GroupWithNoRate):
             group.take_in_changes()
         options = {}
@@ -159,7 +170,7 @@ class Options:
             if name == "param_names" and not (self._takes_any or name in self._names):
                 continue  # which would cross again for each parameter of an in_backward step
             if name in _NUMERIC or name in self.own or getattr(value, "ndim", None) == 0:
-                value = _as_numbers(value)
+                value = _as_numbers(value, read)
             options[name] = value
         del options["params"]
         self.check(options)
@@ -169,9 +180,9 @@ class Options:
             options["maximize"] = False
         return options, required, negated
 
-    def heeded(self, group: Mapping[str, Any]) -> Any:
+    def heeded(self, group: ForRule) -> Any:
         """What in `group` bears on a step, in a form that can be compared later."""
-        options, _, negated = self.for_rule(group)
+        options, _, negated = group
         taken = options.keys() if self._takes_any else options.keys() & self._names
         return negated, {name: list(_items(options[name])) for name in taken}
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from pybridge import _torch_private as private
 from pybridge._kernels import shards
-from pybridge._kernels.programs import scratch_bytes
+from pybridge._kernels.launches import scratch_bytes
 from pybridge._kernels.tensors import outline, outline_of_all
-from pybridge._memory.moving import align, is_dense
+from pybridge._memory.moving import align, is_dense, reach
 from pybridge._optimizer.work import State, Work
 
 
@@ -24,7 +23,11 @@ class Resident(Work):
         self._reserved: dict[tuple[int, str], tuple[torch.Tensor, bool]] = {}
         align(parameters)
         self.groups = []
-        kinds = _kinds(parameters, states) if is_elementwise else {}
+        kinds = (
+            _kinds(parameters, self.gradients, states)
+            if is_elementwise and not self.only_starts
+            else {}
+        )
         start = 0
         for options, count in groups:
             units = collections.defaultdict(list)
@@ -41,8 +44,8 @@ class Resident(Work):
             weights, gradient, state = self._prepared(unit[0])
             items = [*outline(weights), *outline(gradient)]
         else:
-            parameters: list[Any] = [self.parameters[i] for i in unit]
-            items = [*outline_of_all(parameters), *outline_of_all([p.grad for p in parameters])]
+            items = [*outline_of_all([self.parameters[i] for i in unit])]
+            items += outline_of_all([self.gradients[i] for i in unit])
             state = self.states[unit[0]]
         for key, value in state.items():
             if not isinstance(value, torch.Tensor):
@@ -55,8 +58,7 @@ class Resident(Work):
 
     def _prepared(self, index: int) -> tuple[torch.Tensor, torch.Tensor, State]:
         parameter, state = self.parameters[index], self.states[index]
-        gradient = parameter if self.only_starts else parameter.grad
-        assert gradient is not None
+        gradient = self.gradients[index]
         is_sharded = shards.is_dtensor(parameter)
         if is_sharded:
             gradient = shards.placed_like(gradient, parameter)
@@ -110,30 +112,32 @@ class Resident(Work):
                     value = shards.placed_like(filled, self.parameters[index])
             self.states[index][key] = value
 
-    def undo(self) -> tuple[list[int], list[int]]:
+    def undo(self, are_copies: bool) -> tuple[list[int], list[int]]:
         self._reserved.clear()  # or the error's traceback would hold them
-        return super().undo()
+        return super().undo(are_copies)
 
 
-def _kinds(parameters: list[torch.Tensor], states: list[State]) -> dict[int, Any]:
+def _kinds(parameters: list[Any], gradients: list[Any], states: list[State]) -> dict[int, Any]:
     """By index, for those that can be bundled, what they must have in common."""
-    kinds, owners, odd = {}, dict[int, int](), set[int]()
-    for i, (parameter, state) in enumerate(zip(parameters, states, strict=True)):
-        shape, device, kind = parameter.shape, parameter.device, []
-        for key, value in (("", parameter), ("", parameter.grad), *state.items()):
+    kinds, spans, odd = {}, [], set[int]()
+    for i, (weights, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
+        shape, device, kind = weights.shape, weights.device, []
+        for key, value in (("", weights), ("", gradient), *state.items()):
             if not isinstance(value, torch.Tensor):
                 kind.append((key, value))
-            elif not is_dense(value):
+            elif not is_dense(value) or not (start := value.data_ptr()):
                 odd.add(i)
             else:
                 kind.append((key, value.dtype))
-                if (
-                    owner := owners.setdefault(private.storage_id(value.untyped_storage()), i)
-                ) != i:
-                    odd |= {i, owner}
-                fits = value.shape == shape and value.device == device and value.is_contiguous()
-                if not fits or value.is_complex():
+                is_packed = value.is_contiguous()
+                spans.append((start, start + (value.nbytes if is_packed else reach(value)), i))
+                fits = is_packed and value.shape == shape and value.device == device
+                if not fits or value.is_complex() or value.is_neg():
                     odd.add(i)
-        if state:  # a first step makes state, which must be each parameter's own
-            kinds[i] = device, *kind
+        kinds[i] = device, *kind
+    end, last = 0, 0
+    for start, stop, i in sorted(spans):
+        if start < end:
+            odd |= {i, last}
+        end, last = max((end, last), (stop, i))
     return {i: kind for i, kind in kinds.items() if i not in odd}

@@ -1,4 +1,4 @@
-"""The parameters that Julia cannot update where they are, which it asks for one at a time."""
+"""The parameters that Julia updates as its own kind of array, and copies of any that it cannot."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class Staging(Work):
         self._copy: torch.Tensor | None = None
 
     def lists(self) -> tuple[list[Any], ...]:
-        return self.parameters, self.states
+        return self.parameters, self.gradients, self.states
 
     def fetch(self, index: int, negated: bool) -> tuple[torch.Tensor, torch.Tensor, str]:
         """The weights and gradient, as the rule can compute with them, and the weights' dtype."""
@@ -45,9 +45,8 @@ class Staging(Work):
             return values, values, name
         if device.type != "cpu":  # where CUDA.jl puts the state
             self.back_up(index + 1)
-        assert parameter.grad is not None
         self._copy = None if values is parameter else values
-        gradient = parameter.grad.to_dense().to(device, dtype)
+        gradient = self.gradients[index].to_dense().to(device, dtype)
         return values, gradient.neg() if negated else gradient, name
 
     def is_written_aside(self, index: int) -> bool:

@@ -1,134 +1,144 @@
 """Taking a step, whole: state is made first, Ctrl-C waits, and a failure says what it left."""
 
+import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from pybridge import _gate
 from pybridge._hosts.signals import Postponed
-from pybridge._optimizer.options import Options
+from pybridge._kernels.launches import COMPILE_FROM
+from pybridge._memory.moving import is_dense
+from pybridge._optimizer.options import ForRule, Options
 from pybridge._optimizer.resident import Resident
 from pybridge._optimizer.staging import Staging
-from pybridge._optimizer.work import Work, outcome
+from pybridge._optimizer.work import State, Work, outcome
 
 PATIENCE = 10  # seconds, after which a second Ctrl-C ends a step that the first is waiting for
-
-Members = dict[int, list[torch.Tensor]]  # by the number of their group
+TRACE_FROM = 2**21  # elements on the host, below which Julia's own loops cost less than compiling
 
 
 class Stepper:
     """The rule of one optimiser, which it does not keep alive. Julia's side is `optimizer.jl`."""
 
     def __init__(self, optimizer: Any, rule: Any, required: tuple[str, ...]) -> None:
-        self._optimizer = weakref.proxy(optimizer)
+        self.optimizer = weakref.proxy(optimizer)
         traits, options, functions = _gate.request("update_rule", rule, required)
         self.rule, self.options = rule, Options(*options)
-        self.name, self.identity, self.widens, self._is_elementwise, self._starts_ahead = traits
-        self._step_on_host, self._step_on_device, self.find_fault = functions
-        self._left: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []  # updated, and torn
+        self.name, self.identity, self.widens, self.is_elementwise, self.starts_ahead = traits
+        self.on_arrays, self.on_torch_arrays, self.find_fault = functions
 
-    def heeded_options(self, group: int) -> Any:
-        return self.options.heeded(self._optimizer.param_groups[group])
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, members: Members, signals: Postponed, *, is_whole: bool) -> None:
-        """One that is not `is_whole` is one of many in a backward pass."""
-        groups = self._for_rule(members)
-        for (number, some), (options, _) in zip(members.items(), groups, strict=True):
-            if some:
-                self.options.follow(number, options[0])
-        parameters = [p for some in members.values() for p in some]
-        is_new = [p not in self._optimizer.state for p in parameters]
-        work = None
+class Arguments(NamedTuple):
+    """What a rule is to be called on, a column for each.
+
+    The weights, gradient and state are a parameter's own, or stand in for it or for a piece of it.
+    """
+
+    groups: list[int]
+    parameters: list[torch.Tensor]
+    weights: list[torch.Tensor]
+    gradients: list[Any]
+    states: list[State]
+
+
+class Step:
+    """One optimiser's part in one `step()`, or else in one backward pass.
+
+    It is a context manager, which notes on an error what the step has left.
+
+    Attributes:
+        updated: The parameters that have taken it, with their state.
+        torn: Those that may have taken a part of it.
+    """
+
+    def __init__(self, stepper: Stepper, signals: Postponed, *, in_backward: bool) -> None:
+        self.stepper, self._signals, self.in_backward = stepper, signals, in_backward
+        self.on_device: bool = stepper.optimizer._on_device
+        self.state: dict[torch.Tensor, State] = stepper.optimizer.state
+        self.updated: list[torch.Tensor] = []
+        self.torn: list[torch.Tensor] = []
+        self._groups: list[dict[str, Any]] = stepper.optimizer.param_groups
+        self._options: dict[int, ForRule] = {}
+        self._numbers: dict[int, Any] = {}
+        self._new: set[torch.Tensor] = set()
+        self._is_checked = in_backward
+        self._elements: int | None = None
+
+    def options_of(self, group: int) -> ForRule:
+        """Read once, since reading a tensor waits for its device."""
+        if group not in self._options:
+            self._options[group] = self.stepper.options.for_rule(self._groups[group], self._numbers)
+        return self._options[group]
+
+    def elements(self) -> int:
+        """Of all the optimiser's parameters."""
+        if self._elements is None:
+            self._elements = sum(p.numel() for group in self._groups for p in group["params"])
+        return self._elements
+
+    def note_new(self, parameters: list[torch.Tensor]) -> None:
+        """Those that have no state yet keep what they are given only if they take the step."""
+        self._new.update(p for p in parameters if p not in self.state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        for parameter in self._new.difference(self.updated) if self._new else ():
+            self.state.pop(parameter, {}).clear()
+        if error is not None:
+            error.add_note(outcome(self._groups, self.updated, self.torn))
+
+    def run(self, given: Arguments, *, only_starts: bool = False, are_copies: bool = False) -> None:
+        """One call into Julia. If the weights `are_copies`, those of a failed update are lost."""
+        work = self._work(given, only_starts)
         try:
-            if any(is_new):
-                self._start(members, signals)
-            # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
-            torch.autograd.graph.increment_version(parameters)
-            work = self._work(groups, parameters, is_new, only_starts=False)
-            self._run(work, signals, is_whole)
+            self._call(work, is_part=self.in_backward or are_copies)
         except BaseException:
-            with torch.no_grad():
-                after, torn = work.undo() if work else ([], [])
-            self._left = [parameters[i] for i in after], [parameters[i] for i in torn]
-            is_kept = set(after).__contains__
-            self.forget(p for i, p in enumerate(parameters) if is_new[i] and not is_kept(i))
+            after, torn = work.undo(are_copies)
+            if not only_starts:
+                self.updated += (given.parameters[i] for i in after)
+                self.torn += (given.parameters[i] for i in torn)
             raise
+        self.updated += () if only_starts else given.parameters
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def start_all(self, signals: Postponed) -> list[torch.Tensor]:
-        """Before the first backward pass updates any. Returns those that it has given state."""
-        if not self._starts_ahead or any(self._optimizer.state.values()):
-            return []
-        members = {
-            number: [p for p in group["params"] if p.requires_grad]
-            for number, group in enumerate(self._optimizer.param_groups)
-        }
-        return self._start(members, signals)
+    def _work(self, given: Arguments, only_starts: bool) -> Work:
+        counts = [(number, len(list(same))) for number, same in itertools.groupby(given.groups)]
+        for number, _ in counts:
+            self.stepper.options.follow(number, self.options_of(number)[0])
+        if not self._is_checked:  # Julia finds fault with any group before it writes.
+            counts += ((n, 0) for n in set(range(len(self._groups))).difference(given.groups))
+            self._is_checked = True
+        groups = [(self.options_of(number), count) for number, count in counts]
+        is_new = [False] * len(given.parameters)
+        if self._new and not only_starts:  # which writes nothing, and so needs no backup
+            is_new = [p in self._new for p in given.parameters]
+        common = groups, given.weights, given.gradients, given.states, is_new, only_starts
+        if self.on_device or self._pays_to_trace(given.weights):
+            return Resident(*common, is_elementwise=self.stepper.is_elementwise)
+        return Staging(*common, widens=self.stepper.widens)
 
-    def _start(self, members: Members, signals: Postponed) -> list[torch.Tensor]:
-        """Make the first state of those that have none, if the rule can without taking a step."""
-        state = self._optimizer.state
-        new = {number: [p for p in some if p not in state] for number, some in members.items()}
-        parameters = [p for some in new.values() for p in some]
-        if self._starts_ahead and parameters:
-            is_new = [False] * len(parameters)  # Nothing is written, so nothing needs a backup.
-            work = self._work(self._for_rule(new), parameters, is_new, only_starts=True)
-            try:
-                self._run(work, signals, True)
-            except BaseException:
-                work.undo()
-                self.forget(parameters)
-                raise
-        return parameters
+    def _pays_to_trace(self, weights: Iterable[torch.Tensor]) -> bool:
+        """On the host, a kernel runs on all of torch's threads, in one pass over memory."""
+        return (
+            self.stepper.is_elementwise
+            and self.elements() >= TRACE_FROM
+            and sum(x.numel() for x in weights) >= COMPILE_FROM
+            and all(x.is_cpu and x.is_floating_point() and is_dense(x) for x in weights)
+        )
 
-    def forget(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in parameters:
-            self._optimizer.state.pop(parameter, {}).clear()
-
-    def explain(self, error: BaseException, earlier: Iterable[torch.Tensor] = ()) -> None:
-        """Note on `error` what the step has left, of which `earlier` were updated before it."""
-        (after, torn), self._left = self._left, ([], [])
-        places: dict[torch.Tensor, int] = {}
-        names: list[Any] = []
-        for group in self._optimizer.param_groups:
-            names += group.get("param_names") or range(
-                len(names), len(names) + len(group["params"])
-            )
-            places |= {p: place for place, p in enumerate(group["params"], len(places))}
-        updated = [places[p] for p in (*earlier, *after)]
-        error.add_note(outcome(names, updated, [places[p] for p in torn]))
-
-    def _for_rule(self, members: Members) -> list[tuple[Any, int]]:
-        groups = self._optimizer.param_groups
-        return [(self.options.for_rule(groups[n]), len(some)) for n, some in members.items()]
-
-    def _work(
-        self,
-        groups: list[tuple[Any, int]],
-        parameters: list[torch.Tensor],
-        is_new: list[bool],
-        *,
-        only_starts: bool,
-    ) -> Work:
-        state = self._optimizer.state
-        common = groups, parameters, [state[p] for p in parameters], is_new, only_starts
-        if self._optimizer._on_device:
-            return Resident(*common, is_elementwise=self._is_elementwise)
-        return Staging(*common, widens=self.widens)
-
-    @torch.no_grad()
-    def _run(self, work: Work, signals: Postponed, is_whole: bool) -> None:
+    def _call(self, work: Work, *, is_part: bool) -> None:
         while work.done is None:
             try:
                 if isinstance(work, Resident):
-                    self._step_on_device(work.groups, work, work.only_starts)
+                    self.stepper.on_torch_arrays(work.groups, work, work.only_starts)
                 else:
-                    self._step_on_host(work.groups, work, work.only_starts, is_whole)
+                    self.stepper.on_arrays(work.groups, work, work.only_starts, is_part)
             except KeyboardInterrupt:
                 # In a Julia program, Ctrl-C is Julia's, which throws it just before or after.
                 if work.done not in (None, len(work.units)):
                     raise
-                signals.is_interrupted = True
+                self._signals.is_interrupted = True

@@ -17,7 +17,7 @@ class Work:
         groups: The options of each group, and how many units it has.
         is_new: For each parameter, whether this is its first step. Dropping its state then undoes
             all that the step did, but for a write to the weights.
-        only_starts: Whether the rule only makes their first state. Then they need no gradient.
+        only_starts: Whether the rule only makes their first state. Then no gradient is read.
         done: How many units have had their whole step. None until Julia has said.
     """
 
@@ -25,12 +25,13 @@ class Work:
         self,
         groups: list[tuple[Any, int]],
         parameters: list[torch.Tensor],
+        gradients: list[torch.Tensor],
         states: list[State],
         is_new: list[bool],
         only_starts: bool,
     ) -> None:
-        self.groups, self.parameters, self.states = groups, parameters, states
-        self.is_new, self.only_starts = is_new, only_starts
+        self.groups, self.parameters, self.gradients = groups, parameters, gradients
+        self.states, self.is_new, self.only_starts = states, is_new, only_starts
         self.units: list[list[int]] = []
         self.done: int | None = None
         self._torn: list[int] = []
@@ -50,11 +51,8 @@ class Work:
         for unit in self.units[self._backed_up : count]:
             for index in unit:
                 weights = self.parameters[index]
-                if (
-                    self.is_new[index]
-                    and not self.states[index]
-                    and weights.device.type not in ("cpu", "meta")
-                ):
+                is_first = self.is_new[index] and not self.states[index]
+                if is_first and weights.device.type not in ("cpu", "meta"):
                     self._backups[index] = _own_part(weights).to("cpu")
         self._backed_up = count
 
@@ -62,21 +60,18 @@ class Work:
         """Whether the rule had a copy of these weights."""
         return False
 
-    def undo(self) -> tuple[list[int], list[int]]:
+    def undo(self, are_copies: bool) -> tuple[list[int], list[int]]:
         """After a failure: the parameters that stay after the step, and those that may be torn."""
         for index, backup in reversed(self._backups.items()):  # Two may share their memory.
             _own_part(self.parameters[index]).copy_(backup)
         after = itertools.chain(*self.units[: self.done or 0])
-        torn = (i for unit in self._torn for i in self.units[unit])
-        return (
-            [i for i in after if i not in self._backups],
-            [
-                i
-                for i in torn
-                if i not in self._backups
-                and not (self.is_written_aside(i) and (self.is_new[i] or not self.states[i]))
-            ],
-        )
+        torn = (i for unit in self._torn for i in self.units[unit] if i not in self._backups)
+        return [i for i in after if i not in self._backups], [
+            i
+            for i in torn
+            if (self.states[i] and not self.is_new[i])
+            or not (are_copies or self.is_written_aside(i))
+        ]
 
 
 def _own_part(weights: Any) -> torch.Tensor:
@@ -84,8 +79,14 @@ def _own_part(weights: Any) -> torch.Tensor:
     return part
 
 
-def outcome(names: list[Any], after: list[int], torn: list[int]) -> str:
-    """What a failed step left. `after` and `torn` are places in `names`, which has all."""
+def outcome(groups: list[dict[str, Any]], updated: list[Any], in_doubt: list[Any]) -> str:
+    """What a failed step left of the parameters in `groups`."""
+    places: dict[torch.Tensor, int] = {}
+    names: list[Any] = []
+    for group in groups:
+        places |= {p: place for place, p in enumerate(group["params"], len(names))}
+        names += group.get("param_names") or range(len(names), len(names) + len(group["params"]))
+    after, torn = (list({places[p] for p in some}) for some in (updated, in_doubt))
     if not after and not torn:
         return "JuliaOptimizer: this step changed no weight and no state."
     parts = []
