@@ -44,7 +44,8 @@ PYTHON_SERVES = {
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
         write_staged=Staging.write_back store_state=Staging.store""",
     "_optimizer.resident": """outlines=Resident.outlines reserve_state=Resident.reserve
-        check_room=Resident.check_room store_resident=Resident.store""",
+        form_units=Resident.form_units check_room=Resident.check_room
+        store_resident=Resident.store""",
     "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
     "_kernels.tensors": """outline new_storage tensor_of on_host copy_into draw_into reduce_into
         multiply_into""",

@@ -35,13 +35,13 @@ function reduced(
         return mapreduce(f, op, map(a -> eltype(a)[], reading.arrays)...; options...)
     place = place_of(first(reading.arrays))
     check_places(place, reading)
-    program = Program(; operands = Operand[load.value for load in reading.loads])
-    write_line!(program, :give, "-", line!(program, converted(node, wide)))
+    operands = Operand[load.value for load in reading.loads]
+    program = program_giving(converted(node, wide), Program(; operands))
     land_before(program.operands)
     total = cross(; landing = true) do
         ask(
             :reduce_kernel,
-            String(program.text),
+            text_of(program),
             program.scalars,
             loop_of(program),
             name,

@@ -15,32 +15,31 @@ end
 
 Reading(size::Dims) = Reading(Int[size...], Node[], [])
 
-function element_of(@nospecialize(bc::Broadcasted), reading::Reading)
-    args = getfield(bc, :args)
-    elements = Vector{Any}(undef, nfields(args))
-    for i in eachindex(elements)
-        elements[i] = element_of(getfield(args, i), reading)
+# One method, as Julia looks up those that it does not specialise slowly.
+function element_of(@nospecialize(x), reading::Reading)
+    x isa Number && return x
+    x isa TorchArray && return load_of(x, reading)
+    if x isa Broadcasted
+        args = getfield(x, :args)
+        elements = Vector{Any}(undef, nfields(args))
+        for i in eachindex(elements)
+            elements[i] = element_of(getfield(args, i), reading)
+        end
+        return trace(getfield(x, :f), elements)
     end
-    return trace(getfield(bc, :f), elements)
-end
-
-element_of(a::Wrapped, reading::Reading) = element_of(strided(a), reading)
-
-function element_of(a::TorchArray{T}, reading::Reading) where {T}
-    length(a) == prod(reading.size) || refuse_if_split(a, "stretch")
-    load = Node(:load, T, Node[], stretched(Operand(a), reading.size))
-    push!(reading.arrays, a)
-    return element(last(push!(reading.loads, load)))
-end
-
-element_of(@nospecialize(x::Number), ::Reading) = x
-
-function element_of(@nospecialize(x), ::Reading)
+    x isa Wrapped && return load_of(strided(x), reading)
     x isa Union{Ref, AbstractArray{<:Any, 0}, Tuple{Any}} && return first(x)
     throw(ExchangeError(
         "a broadcast cannot mix a TorchArray with a $(typeof(x)), which is in Julia's memory. " *
             "Make arrays with `similar` or `zero` of a TorchArray, and fill them with `copyto!`.",
     ))
+end
+
+function load_of(a::TorchArray{T}, reading::Reading) where {T}
+    length(a) == prod(reading.size) || refuse_if_split(a, "stretch")
+    load = input(:load, T, stretched(Operand(a), reading.size))
+    push!(reading.arrays, a)
+    return element(last(push!(reading.loads, load)))
 end
 
 function check_places(place::Placement, reading::Reading)

@@ -31,7 +31,7 @@ function program_of(kernel::Kernel)
         is_wanted(target.storage) &&
             push!(stores, (position!(program, target), line!(program, value)))
     end
-    foreach(store -> write_line!(program, :store, "-", store), stores)
+    foreach(store -> write_line!(program, :store, Nothing, store...), stores)
     return program
 end
 
@@ -73,7 +73,7 @@ function jobs_of(programs::Vector{Program})
     jobs = Any[]
     for program in programs
         loops = get!(alike, Alike(program)) do
-            last(last(push!(jobs, (String(copy(program.text)), program.scalars, Any[]))))
+            last(last(push!(jobs, (text_of(program), program.scalars, Any[]))))
         end
         push!(loops, loop_of(program))
     end
@@ -88,7 +88,7 @@ function Base.hash((; program)::Alike, seed::UInt)
     return foldl(
         (h, x) -> hash(objectid(x), h),
         program.scalars;
-        init = hash(program.lines, seed),
+        init = hash(length(program.lines), seed),
     )
 end
 
@@ -96,7 +96,8 @@ function Base.:(==)(ours::Alike, theirs::Alike)
     a, b = ours.program, theirs.program
     is_alike(x, y) = x.storage.dtype == y.storage.dtype &&
         x.storage.place.device == y.storage.place.device
-    return a.text == b.text &&
+    return length(a.lines) == length(b.lines) &&
+        all(i -> a.lines[i] === b.lines[i], eachindex(a.lines)) &&
         all(i -> a.scalars[i] === b.scalars[i], eachindex(a.scalars)) &&
         all(i -> is_alike(a.operands[i], b.operands[i]), eachindex(a.operands))
 end

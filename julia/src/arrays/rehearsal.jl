@@ -48,13 +48,7 @@ function program_ahead(backlog::Backlog, @nospecialize(source))
             coincides(target, load.value) && (load.known = value)
         end
     end
-    program = Program()
-    write_line!(
-        program,
-        :give,
-        "-",
-        line!(program, converted(node, promote_type(node.type, Float32))),
-    )
+    program = program_giving(converted(node, promote_type(node.type, Float32)))
     is_stored = !isempty(program.operands) &&
         all(a -> a.storage.tensor !== nothing, program.operands)
     return is_stored ? program : nothing
@@ -66,7 +60,7 @@ function answers_to((; backlog, questions)::Rehearsal)
     is_apart(entry) = entry isa Action ||
         claim!(spans, Operand[first(pair) for pair in [entry.stores; entry.loads]])
     all(is_apart, backlog.queue) || return Any[nothing for _ in questions]
-    job(program, p) = String(program.text),
+    job(program, p) = text_of(program),
         program.scalars,
         loop_of(program),
         p,

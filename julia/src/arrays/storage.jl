@@ -81,6 +81,7 @@ StorageRef(storage::Storage) = StorageRef(storage, nothing)
 
 "`a` as a broadcast of `size` reads it."
 function stretched(a::Operand, size::Vector{Int})
+    a.size == size && !any(isone, size) && return a
     strides = Int[get(a.size, i, 1) == 1 ? 0 : a.strides[i] for i in eachindex(size)]
     return Operand(a.storage, a.eltype, a.offset, size, strides)
 end

@@ -8,24 +8,39 @@ One of torch's elementwise functions, or a `:load` of an `Operand`, a `:scalar` 
 mutable struct Node
     const op::Symbol
     const type::DataType
-    const args::Vector{Node}
+    const a::Union{Nothing, Node} # the arguments
+    const b::Union{Nothing, Node}
+    const c::Union{Nothing, Node}
     const value::Any
     known::Union{Nothing, Node} # for a load, the value that its kernel already has
     mark::Any                   # of the program in which it is `line`
     line::Int
-
-    Node(op, T, args::Vector{Node}, @nospecialize(value)) = new(
-        op,
-        T,
-        args,
-        value,
-        nothing,
-        nothing,
-        0,
-    )
 end
 
-Node(op::Symbol, T::DataType, args::Node...) = Node(op, T, Node[args...], nothing)
+Node(op::Symbol, T::DataType, a::Node, b = nothing, c = nothing) = Node(
+    op,
+    T,
+    a,
+    b,
+    c,
+    nothing,
+    nothing,
+    nothing,
+    0,
+)
+
+"A `:load` or a `:scalar`."
+input(op::Symbol, T::DataType, @nospecialize(value)) = Node(
+    op,
+    T,
+    nothing,
+    nothing,
+    nothing,
+    value,
+    nothing,
+    nothing,
+    0,
+)
 
 "An element. A complex one is a `Complex` of two, and a function never sees a `Traced{Bool}`."
 struct Traced{T} <: Real
@@ -54,9 +69,7 @@ node_of(z::Complex{Traced{T}}) where {T} = Node(:complex, Complex{T}, z.re.node,
 node_of(x::Union{Rational, AbstractIrrational}) = node_of(Float64(x))
 
 function node_of(x)
-    x isa Number &&
-        is_tensor_eltype(typeof(x)) &&
-        return Node(:scalar, typeof(x), Node[], x)
+    x isa Number && is_tensor_eltype(typeof(x)) && return input(:scalar, typeof(x), x)
     throw(ArgumentError("its result is a $(typeof(x)), which a tensor cannot hold"))
 end
 

@@ -49,8 +49,8 @@ is_float(@nospecialize(x)) = x isa
 function trace(@nospecialize(f), args::Vector{Any})
     try
         # Most of an update is plain arithmetic, with no branch to explore.
-        any(pure -> pure === f, PURE) && all(is_float, args) && return f(args...)
-        return explore(f, args)
+        any(pure -> pure === f, PURE) && all(is_float, args) || return explore(f, args)
+        return length(args) == 2 ? f(args[1], args[2]) : f(args...)
     catch err
         err isa Union{InterruptException, OutOfMemoryError} && rethrow()
         throw(untraceable("broadcast `$f`, because $(reason(err))"))

@@ -27,7 +27,7 @@ function copy_on_write!(ref::StorageRef)
 end
 
 function postpone_copy!(target::Operand, source::Operand)
-    load = Node(:load, source.eltype, Node[], source)
+    load = input(:load, source.eltype, source)
     return postponing(
         backlog -> postpone!(backlog, target, load, [load]);
         is_update = false,

@@ -23,7 +23,7 @@ const PYTHON_SERVES = Symbol.(split(
     before_use after_write guarded
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
     differentiate_flat
-    staged_lists fetch_staged write_staged store_state outlines store_resident
+    staged_lists fetch_staged write_staged store_state form_units outlines store_resident
     note_progress reserve_state check_room back_up
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
     run_kernels reduce_kernel norm_kernels

@@ -5,6 +5,7 @@
 Base.@kwdef mutable struct DeviceStep
     const resident::Object # a `Resident` of `pybridge/_optimizer/resident.py`
     const widens::Bool
+    const is_trial::Bool # of a formula on bundles, which is given up unless it allocates nothing
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
     const inputs::Vector{Vector{
         Storage,
@@ -17,7 +18,7 @@ Base.@kwdef mutable struct DeviceStep
     is_traced::Bool = false
 end
 
-"`groups` has the options of each group, and how many of the units of `resident` it has."
+"`groups` has the options of each group, and how many of the parameters of `resident` it has."
 function step_on_device!(
     @nospecialize(rule),
     groups::Vector,
@@ -25,34 +26,69 @@ function step_on_device!(
     only_starts::Bool,
 )
     updates = Any[group_update(rule, options, only_starts) for (options, _) in groups]
-    new_step() = DeviceStep(; resident, widens = takes_float32(rule))
+    negated = Bool[is_negated(options) && !only_starts for (options, _) in groups]
+    function attempt(; bundles::Bool, is_trial::Bool)
+        counts = ask(:form_units, resident, bundles; own = true)
+        units = [updates[i] => negated[i] for i in eachindex(groups) for _ in 1:counts[i]]
+        return step_units!(
+            DeviceStep(; resident, widens = takes_float32(rule), is_trial),
+            units,
+        )
+    end
+    is_many = !only_starts && sum(last, groups) > 1
+    is_many &&
+        all(is_formula_update, updates) &&
+        attempt(; bundles = true, is_trial = true) &&
+        return nothing
+    attempt(; bundles = is_many && acts_by_element(rule), is_trial = false)
+    return nothing
+end
+
+"Each of `units` is an update, and whether it negates the gradient. Say whether the step was made."
+function step_units!(step::DeviceStep, units::Vector)
     function trace_all!(step, backlog)
-        for (update!, (options, count)) in zip(updates, groups), _ in 1:count
-            trace_one!(update!, step, backlog, is_negated(options) && !only_starts)
-        end
+        foreach(unit -> trace_one!(first(unit), step, backlog, last(unit)), units)
+        step.is_trial && forbid_allocation!(step, backlog)
         return step.is_traced = true
     end
-    step = new_step()
     function take_step()
         return postponing() do backlog
             backlog.before_landing = () -> prepare_landing(step, backlog)
             trace_all!(step, backlog)
         end
     end
+    rehearse(backlog) = trace_all!(
+        DeviceStep(; step.resident, step.widens, step.is_trial),
+        backlog,
+    )
     try
         with_temporaries() do
-            all(asks_norms_ahead, updates) && !only_starts || return take_step()
-            with_norms_ahead(take_step, backlog -> trace_all!(new_step(), backlog))
+            all(asks_norms_ahead ∘ first, units) ?
+                with_norms_ahead(take_step, rehearse) :
+                take_step()
         end
+    catch err
+        is_given_up = step.is_trial && !step.is_traced && !(err isa InterruptException)
+        is_given_up ? (return false) : rethrow()
     finally
         is_torn(i) = any(storage -> storage.written, step.inputs[i])
         torn = Any[i - 1 for i in (step.done + 1):length(step.inputs) if is_torn(i)]
-        ask(:note_progress, resident, step.done, torn; quiet = true)
+        ask(:note_progress, step.resident, step.done, torn; quiet = true)
     end
+    return true
+end
+
+"An array of a bundle's size would take more memory than one of each parameter's in turn."
+function forbid_allocation!(step::DeviceStep, backlog::Backlog)
+    isempty(step.unreserved) || error("the formula has new state")
+    foreach(drop!, backlog.made) # It has nowhere else to keep them.
+    empty!(backlog.made)
+    peak_bytes(backlog) == 0 || error("the formula needs a temporary")
     return nothing
 end
 
 function prepare_landing(step::DeviceStep, backlog::Backlog)
+    step.is_trial && !step.is_traced && error("the formula needs its own results")
     for (unit, changed) in step.unreserved
         ask(:reserve_state, step.resident, unit, changed, owned_outright(changed))
     end

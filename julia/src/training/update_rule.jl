@@ -63,6 +63,9 @@ struct FunctionUpdate{F, K}
     keywords::K
 end
 
+is_formula_update(@nospecialize(update)) = update isa FunctionUpdate &&
+    is_formula((update.rule, update.keywords))
+
 function keeps_state(update::FunctionUpdate, x, dx)
     hasmethod(update.rule, Tuple{typeof(x), typeof(dx), RuleState}) && return true
     hasmethod(update.rule, Tuple{typeof(x), typeof(dx)}) && return false

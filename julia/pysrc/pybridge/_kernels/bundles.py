@@ -1,8 +1,12 @@
-"""Many tensors that Julia sees as one vector, so that an elementwise rule is traced once."""
+"""Many tensors that Julia sees as one long array, so that an elementwise rule is traced once."""
 
 from typing import Any
 
 import torch
+
+from pybridge._memory.moving import is_dense, reach
+
+_NUMBERS = (int, float, bool, complex, str, type(None))
 
 
 class Bundle:
@@ -10,21 +14,56 @@ class Bundle:
 
     def __init__(self, members: list[torch.Tensor]) -> None:
         self.members = members
-        self.lengths = [member.numel() for member in members]
+        self.lengths = list(map(torch.Tensor.numel, members))
+
+
+def kinds_of(parameters: list[Any], gradients: list[Any], states: list[Any]) -> dict[int, Any]:
+    """By index, for those that can be bundled, what they must have in common."""
+    kinds, spans, odd = {}, [], set[int]()
+    for i, (weights, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
+        shape, device = weights.shape, weights.device
+        kind = [device, len(shape), *state]
+        for value in (weights, gradient, *state.values()):
+            if type(value) in _NUMBERS:
+                kind.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
+            elif isinstance(value, torch.Tensor) and is_dense(value) and (at := value.data_ptr()):
+                kind.append(dtype := value.dtype)
+                is_packed = value.is_contiguous()
+                spans.append((at, at + (value.nbytes if is_packed else reach(value)), i))
+                fits = is_packed and value.shape == shape and value.device == device
+                if not fits or dtype.is_complex or value.is_neg():
+                    odd.add(i)
+            else:
+                odd.add(i)
+        if shape and 0 not in shape:
+            kinds[i] = tuple(kind)
+    end = last = 0
+    for start, stop, i in sorted(spans):
+        if start < end:
+            odd |= {i, last}
+        if stop > end:
+            end, last = stop, i
+    return {i: kind for i, kind in kinds.items() if i not in odd}
+
+
+def is_empty(loop: list[Any]) -> bool:
+    return not loop[0] or (type(loop[0]) is tuple and 0 in loop[0])
 
 
 def loops_of(loop: list[Any]) -> list[list[torch.Tensor]]:
     """The operands for each member, or just the one list of them if there is no bundle.
 
-    `loop` has a shape, and for each operand a tensor, strides (None if flat) and an offset.
+    `loop` is from `loop_of` in `program.jl`.
     """
-    shape, blocks = loop[0], loop[1::3]
-    bundle = next((block for block in blocks if isinstance(block, Bundle)), None)
-    if bundle is None:
-        layouts = zip(blocks, loop[2::3], loop[3::3], strict=True)
-        return [[x.as_strided(shape, strides or (1,), offset) for x, strides, offset in layouts]]
+    if type(loop[0]) is tuple:
+        layouts = zip(loop[1::3], loop[2::3], loop[3::3], strict=True)
+        return [[x.as_strided(loop[0], strides, offset) for x, strides, offset in layouts]]
+    shape, blocks = loop[:1], loop[1::2]
+    if Bundle not in map(type, blocks):
+        return [[x.as_strided(shape, (1,), at) for x, at in zip(blocks, loop[2::2], strict=True)]]
+    bundle = next(block for block in blocks if isinstance(block, Bundle))
     columns = [
-        [member.view(-1) for member in block.members]
+        list(map(torch.flatten, block.members))
         if isinstance(block, Bundle)
         else block.split(bundle.lengths)  # an array that the rule made
         for block in blocks

@@ -12,7 +12,7 @@ import torch
 
 from pybridge import _torch_private as private
 from pybridge._kernels import shards
-from pybridge._kernels.bundles import loops_of
+from pybridge._kernels.bundles import is_empty, loops_of
 from pybridge._kernels.programs import HOST, Program, is_flat, program_for
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
@@ -104,7 +104,7 @@ def _values(text: str, scalars: list[Any], loop: list[Any]) -> Iterator[torch.Te
     """A program's, a piece at a time."""
     [operands] = loops_of(loop)
     program = program_for(text, operands[0].device, scalars)
-    if 0 in loop[0]:  # this rank's shard, which has only to give a result of the right type
+    if is_empty(loop):  # this rank's shard, which has only to give a result of the right type
         operands = [x.new_ones(1) for x in operands]
     inputs = program.scalars(scalars, program.device)
     # With nothing to compute there is no temporary. The CPU's sums are more exact in pieces.
@@ -128,7 +128,7 @@ def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, num
     reduce = getattr(torch, name)
     total = _reduced(reduce, _values(text, scalars, loop))
     if number:
-        rows = shards.gathered(torch.stack([total, torch.full_like(total, 0 in loop[0])]), number)
+        rows = shards.gathered(torch.stack([total, torch.full_like(total, is_empty(loop))]), number)
         total = reduce(rows[rows[:, 1] == 0, 0])
     return total.item()
 
@@ -140,7 +140,7 @@ def norm_kernels(jobs: list[tuple[str, list[Any], list[Any], float, int]]) -> tu
         norm = functools.partial(torch.linalg.vector_norm, ord=p)
         total = _reduced(norm, _values(text, scalars, loop))
         if number:
-            total = norm(shards.gathered(total * (0 not in loop[0]), number))
+            total = norm(shards.gathered(total * (not is_empty(loop)), number))
         norms.setdefault(total.device, {})[place] = total
     found: dict[int, float] = {}
     for some in norms.values():

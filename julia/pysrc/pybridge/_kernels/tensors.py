@@ -55,9 +55,10 @@ def outline(tensor: Any) -> tuple[Any, ...]:
 
 
 def outline_of_all(members: list[torch.Tensor]) -> tuple[Any, ...]:
-    """As one vector. Its address is made up, beyond any real one, so that it overlaps nothing."""
+    """As one long array of their rank. Its address is made up, so that it overlaps nothing."""
     bundle, first = Bundle(members), members[0]
-    form = _form(first.dtype, first.device, 0, 0, (sum(bundle.lengths),), (1,))
+    length, ones = sum(bundle.lengths), first.ndim - 1
+    form = _form(first.dtype, first.device, 0, 0, (*[1] * ones, length), (*[length] * ones, 1))
     return form, bundle, 2**62 + (next(_bundles) % 2**20 << 41), 0
 
 

@@ -8,34 +8,34 @@ from typing import Any
 import torch
 
 from pybridge._kernels import shards
+from pybridge._kernels.bundles import kinds_of
 from pybridge._kernels.launches import scratch_bytes
 from pybridge._kernels.tensors import outline, outline_of_all
-from pybridge._memory.moving import align, is_dense, reach
+from pybridge._memory.moving import align
 from pybridge._optimizer.work import State, Work
 
 
 class Resident(Work):
     """Each unit, which Julia traces, is one parameter or a bundle of them."""
 
-    def __init__(self, *work: Any, is_elementwise: bool) -> None:
+    def __init__(self, *work: Any) -> None:
         super().__init__(*work)
-        groups, parameters, states = self.groups, self.parameters, self.states
         self._reserved: dict[tuple[int, str], tuple[torch.Tensor, bool]] = {}
-        align(parameters)
-        self.groups = []
-        kinds = (
-            _kinds(parameters, self.gradients, states)
-            if is_elementwise and not self.only_starts
-            else {}
-        )
-        start = 0
-        for options, count in groups:
+        align(self.parameters)
+
+    def form_units(self, bundles: bool) -> tuple[int, ...]:
+        """How many each group has."""
+        kinds = kinds_of(self.parameters, self.gradients, self.states) if bundles else {}
+        self.units, self.done = [], None
+        counts, start = [], 0
+        for _, count in self.groups:
             units = collections.defaultdict(list)
             for i in range(start, start + count):
                 units[kinds.get(i, i)].append(i)
             self.units += units.values()
-            self.groups.append((options, len(units)))
+            counts.append(len(units))
             start += count
+        return tuple(counts)
 
     def outlines(self, number: int) -> list[Any]:
         """Of the weights, the gradient and the state: each key, then a flag, then its value."""
@@ -76,7 +76,7 @@ class Resident(Work):
             parameter = self.parameters[index]
             for key, value in changed.items():
                 if len(unit) > 1 and isinstance(value, torch.Tensor):
-                    value = value[start : start + parameter.numel()].view(parameter.shape)
+                    value = value.view(-1)[start : start + parameter.numel()].view(parameter.shape)
                 yield index, key, value
             start += parameter.numel()
 
@@ -104,6 +104,10 @@ class Resident(Work):
     def store(self, number: int, changed: State, removed: list[str]) -> None:
         for index, key in itertools.product(self.units[number], removed):
             del self.states[index][key]
+        if not any(isinstance(value, torch.Tensor) for value in changed.values()):
+            for index in self.units[number]:
+                self.states[index].update(changed)
+            return
         for index, key, value in self._parts(number, changed):
             if isinstance(value, torch.Tensor):
                 target, is_own = self._reserved.pop((index, key))
@@ -115,29 +119,3 @@ class Resident(Work):
     def undo(self, are_copies: bool) -> tuple[list[int], list[int]]:
         self._reserved.clear()  # or the error's traceback would hold them
         return super().undo(are_copies)
-
-
-def _kinds(parameters: list[Any], gradients: list[Any], states: list[State]) -> dict[int, Any]:
-    """By index, for those that can be bundled, what they must have in common."""
-    kinds, spans, odd = {}, [], set[int]()
-    for i, (weights, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
-        shape, device, kind = weights.shape, weights.device, []
-        for key, value in (("", weights), ("", gradient), *state.items()):
-            if not isinstance(value, torch.Tensor):
-                kind.append((key, value))
-            elif not is_dense(value) or not (start := value.data_ptr()):
-                odd.add(i)
-            else:
-                kind.append((key, value.dtype))
-                is_packed = value.is_contiguous()
-                spans.append((start, start + (value.nbytes if is_packed else reach(value)), i))
-                fits = is_packed and value.shape == shape and value.device == device
-                if not fits or value.is_complex() or value.is_neg():
-                    odd.add(i)
-        kinds[i] = device, *kind
-    end, last = 0, 0
-    for start, stop, i in sorted(spans):
-        if start < end:
-            odd |= {i, last}
-        end, last = max((end, last), (stop, i))
-    return {i: kind for i, kind in kinds.items() if i not in odd}

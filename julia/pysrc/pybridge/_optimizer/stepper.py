@@ -118,7 +118,7 @@ class Step:
             is_new = [p in self._new for p in given.parameters]
         common = groups, given.weights, given.gradients, given.states, is_new, only_starts
         if self.on_device or self._pays_to_trace(given.weights):
-            return Resident(*common, is_elementwise=self.stepper.is_elementwise)
+            return Resident(*common)
         return Staging(*common, widens=self.stepper.widens)
 
     def _pays_to_trace(self, weights: Iterable[torch.Tensor]) -> bool:

@@ -14,7 +14,7 @@ class Work:
     """Julia goes through units in order. Each lists the indices of the parameters that it has.
 
     Attributes:
-        groups: The options of each group, and how many units it has.
+        groups: The options of each group, and how many parameters it has.
         is_new: For each parameter, whether this is its first step. Dropping its state then undoes
             all that the step did, but for a write to the weights.
         only_starts: Whether the rule only makes their first state. Then no gradient is read.
