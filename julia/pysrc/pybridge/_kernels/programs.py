@@ -141,6 +141,7 @@ def _announce() -> None:
 _OPTIONS = {
     "emulate_precision_casts": True,  # or it would skip each rounding to half precision
     "cpp.dynamic_threads": True,  # or a kernel whose first tensor was small would have one thread
+    "size_asserts": False,  # which repeat, at each launch, what the guards have checked
 }
 
 
