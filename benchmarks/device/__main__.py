@@ -7,19 +7,37 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import children
 
-# Each part has a process of its own: whether it needs Optimisers.jl, and its environment.
+
+class Part(NamedTuple):
+    """Each has a process of its own."""
+
+    module: str = "parts"
+    needs_optimisers: bool = False
+    variables: Mapping[str, str] = {}
+
+
+STEADY = children.steady_heap()
 PARTS = {
-    "rules": (True, {}),
-    "speed": (True, {}),
-    "temporaries": (True, children.steady_heap()),
-    "eager_temporaries": (True, children.steady_heap() | {"TORCH_COMPILE_DISABLE": "1"}),
-    "in_backward": (False, children.steady_heap()),
-    "small_step": (False, {}),
+    "rules": Part(needs_optimisers=True),
+    "speed": Part(needs_optimisers=True),
+    "users_adamw": Part("many_tensors"),
+    "scaling": Part("many_tensors"),
+    "temporaries": Part("parts", True, STEADY),
+    "eager_temporaries": Part("parts", True, STEADY | {"TORCH_COMPILE_DISABLE": "1"}),
+    "in_backward": Part(variables=STEADY),
+    "vit_peak": Part(),
+    "small_step": Part(),
+    "host_adam": Part("offload", True),
+    "backward_peak": Part("offload"),
+    "copies": Part("offload"),
+    "clipping": Part("offload", True),
 }
 
 
@@ -37,16 +55,22 @@ def main() -> None:
     print(f"On {card}, with torch {torch.__version__}\n")
     print("| Work | pybridge | Peer | Result | Target |\n|---|---|---|---|---|", flush=True)
     for name in options.parts:
-        needs_optimisers, variables = PARTS[name]
+        module, needs_optimisers, variables = PARTS[name]
+        if name == "vit_peak" and options.scale < 1:
+            print(f"Left out {name}, which has only its full size.", file=sys.stderr)
+            continue
         if needs_optimisers and children.missing_packages("Optimisers"):
             print(f"Left out {name}: the Julia project lacks Optimisers.", file=sys.stderr)
             continue
-        command = children.python("-m", "benchmarks.device.parts", name, device, options.scale)
-        environment = children.environment() | variables
+        arguments = f"{module}.{name}", device, options.scale
+        command = children.python("-m", "benchmarks.device.parts", *arguments)
+        environment = children.environment(torch.get_num_threads()) | dict(variables)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
-        if "run unfused" in done.stderr:
+        if not done.stdout:
+            print(f"Left out {name}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
+        if "run unfused" in done.stderr and module != "offload":
             print(f"torch.compile failed, so {name} ran unfused.", file=sys.stderr)
         for work, ours, peer, result, target in map(json.loads, done.stdout.splitlines()):
             verdict = f"{target:g}" + ("" if result <= target else ", missed")

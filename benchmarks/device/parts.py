@@ -1,68 +1,34 @@
-"""One part of the device benchmark: parts.py <name> <device> <scale>. It prints rows of JSON."""
+"""One part of the device benchmark: parts.py <module.name> <device> <scale>. It prints JSON."""
 
 import functools
+import importlib
 import json
 import math
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from memory import MIB, peak_bytes, reset_peak, resident_bytes
+from memory import MIB
 from torch import nn
 
 import pybridge
 from benchmarks.children import ROOT
 from benchmarks.device.small_step import measure
-
-Rows = Iterator[tuple[str, str, str, float, float]]  # work, ours, the peer, result, target
-Shapes = list[tuple[int, ...]]
+from benchmarks.device.workloads import (
+    TURNS,
+    Rows,
+    Shapes,
+    distilgpt2_shapes,
+    medians,
+    peak_of,
+    seconds_of,
+    stock,
+    with_gradients,
+)
+from benchmarks.models.__main__ import race
 
 FLOATS = 20_000_000
-TURNS = 41
-
-
-def _parameters(shapes: Shapes, device: str) -> list[torch.Tensor]:
-    torch.manual_seed(0)
-    parameters = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-    for parameter in parameters:
-        parameter.grad = torch.randn_like(parameter)
-    return parameters
-
-
-def _optimizer(parameters: Any, rule: str) -> torch.optim.Optimizer:
-    rule = pybridge.seval(f"using Optimisers; {rule}")
-    return pybridge.JuliaOptimizer(parameters, rule, on_device=True)
-
-
-def _distilgpt2(scale: float) -> Shapes:
-    width = max(1, round(768 * math.sqrt(scale)))
-    layers = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    block = [*layers, *((n,) for _, n in layers), *[(width,)] * 4]
-    return [
-        (math.ceil(50257 * math.sqrt(scale)), width),
-        (1024, width),
-        *block * 6,
-        *[(width,)] * 2,
-    ]
-
-
-def _peak(work: Callable[[], object], device: str) -> int:
-    """The most bytes that `work` adds: resident on the CPU, and allocated on a device."""
-    pybridge.reclaim()
-    if device == "cpu":
-        reset_peak()
-        before = resident_bytes()
-        work()
-        return peak_bytes() - before
-    module = torch.get_device_module(device)
-    module.reset_peak_memory_stats(device)
-    before = module.memory_allocated(device)
-    work()
-    return int(module.max_memory_allocated(device) - before)
 
 
 def rules(device: str, scale: float) -> Rows:
@@ -95,28 +61,16 @@ def speed(device: str, scale: float) -> Rows:
         ("RAdam", "foreach", 0.4),
         ("NAdam", "foreach", 0.4),
     ):
-        for what, shapes in (flat, ("distilgpt2's 76 tensors", _distilgpt2(scale))):
-            ours = _optimizer(_parameters(shapes, device), f"{name}()")
-            theirs = getattr(torch.optim, name)(_parameters(shapes, device), **{option: True})
-            seconds: tuple[list[float], ...] = ([], [])
-            for _ in range(TURNS if name == "Adam" else TURNS // 3):
-                for times, optimizer in zip(seconds, (ours, theirs), strict=True):
-                    started = time.perf_counter()
-                    optimizer.step()
-                    torch.get_device_module(device).synchronize()
-                    times.append(time.perf_counter() - started)
-            a, b = (statistics.median(times[6:]) for times in seconds)  # RAdam changes at step 5
-            yield (
-                f"{name}, {what}",
-                f"{1e3 * a:.3g} ms",
-                f"{option}, {1e3 * b:.3g} ms",
-                a / b,
-                target,
-            )
+        for what, shapes in (flat, ("distilgpt2's 76 tensors", distilgpt2_shapes(scale))):
+            ours = stock(with_gradients(shapes, device), f"{name}()")
+            theirs = getattr(torch.optim, name)(with_gradients(shapes, device), **{option: True})
+            timers = (functools.partial(seconds_of, x) for x in (ours, theirs))
+            a, b = medians(*timers, turns=TURNS if name == "Adam" else TURNS // 3)
+            yield f"{name}, {what}", f"{a:.3g} ms", f"{option}, {b:.3g} ms", a / b, target
 
 
 def temporaries(device: str, scale: float, how: str = "fused") -> Rows:
-    parameters, peaks = _parameters([(math.ceil(FLOATS * scale),)], device), {}
+    parameters, peaks = with_gradients([(math.ceil(FLOATS * scale),)], device), {}
     # All but Adam make whole arrays, or reduce one.
     for rule in [
         "Adam()",
@@ -126,10 +80,10 @@ def temporaries(device: str, scale: float, how: str = "fused") -> Rows:
         "Rprop()",
         "OptimiserChain(ClipNorm(),Adam())",
     ]:
-        optimizer = _optimizer(parameters, rule)
+        optimizer = stock(parameters, rule)
         for _ in range(3):
             optimizer.step()
-        peaks[rule] = _peak(optimizer.step, device)
+        peaks[rule] = peak_of(optimizer.step, device)
     peak, whole = max(peaks.values()), parameters[0].nbytes
     work = f"Temporaries, {how}, worst of {len(peaks)} rules"
     yield work, f"{peak / MIB:.1f} MiB", f"weights, {whole / MIB:.0f} MiB", peak / whole, 0.05
@@ -163,7 +117,7 @@ def in_backward(device: str, scale: float) -> Rows:
     peaks = {}
     for way in ("torch", "device", "host"):
         train(way, 2)  # which loads and compiles
-        peaks[way] = max(1, _peak(functools.partial(train, way, 48), device))
+        peaks[way] = max(1, peak_of(functools.partial(train, way, 48), device))
         torch.testing.assert_close(losses[way], losses["torch"], rtol=1e-4, atol=0)
     for way in ("device", "host"):
         work = f"Peak of 48 layers, `in_backward`, state on the {way}"
@@ -177,8 +131,18 @@ def small_step(device: str, scale: float) -> Rows:
     yield "A tiny MLP's step, loop in Julia", f"{1e6 * ours:.0f} µs", peer, ours / theirs, 0.85
 
 
+def vit_peak(_device: str, _scale: float) -> Rows:
+    """On the CPU, by the method of `benchmarks.models`."""
+    readings = race("vit", 3, 1, ("torch", "JuliaOptimizer"))
+    ours, theirs = (readings[way][-1].peak / MIB for way in ("JuliaOptimizer", "torch"))
+    work = "Peak of pretrained ViT-base on the CPU, first step included"
+    yield work, f"{ours:.0f} MiB", f"AdamW, {theirs:.0f} MiB", ours / theirs, 1.02
+
+
 eager_temporaries = functools.partial(temporaries, how="eager")
 
 if __name__ == "__main__":
-    for row in globals()[sys.argv[1]](sys.argv[2], float(sys.argv[3])):
+    module, _, name = sys.argv[1].partition(".")
+    part = getattr(importlib.import_module(f"benchmarks.device.{module}"), name)
+    for row in part(sys.argv[2], float(sys.argv[3])):
         print(json.dumps(row), flush=True)

@@ -19,7 +19,12 @@ from tqdm import trange
 from benchmarks import children
 
 HERE = Path(__file__).resolve().parent
-MODELS = {"distilgpt2": "distilgpt2", "unet": "MONAI's UNet", "resnet50": "ResNet-50"}
+MODELS = {
+    "distilgpt2": "distilgpt2",
+    "unet": "MONAI's UNet",
+    "resnet50": "ResNet-50",
+    "vit": "ViT-base",
+}
 WAYS = ("torch", "Objective", "JuliaOptimizer")
 TOLERANCE = 1e-4
 
@@ -31,10 +36,12 @@ class Reading(NamedTuple):
     baseline: int
 
 
-def race(model: str, steps: int, batch: int | None) -> dict[str, list[Reading]]:
+def race(
+    model: str, steps: int, batch: int | None, ways: tuple[str, ...] = WAYS
+) -> dict[str, list[Reading]]:
     environment = children.environment() | children.steady_heap()
     environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    readings: dict[str, list[Reading]] = {way: [] for way in WAYS}
+    readings: dict[str, list[Reading]] = {way: [] for way in ways}
     with contextlib.ExitStack() as stack:
         runners = {
             way: stack.enter_context(
@@ -46,26 +53,26 @@ def race(model: str, steps: int, batch: int | None) -> dict[str, list[Reading]]:
                     bufsize=0,
                 )
             )
-            for way in WAYS
+            for way in ways
         }
 
-        def step_at_once(*ways: str) -> None:
-            for way in ways:
+        def step_at_once(*some: str) -> None:
+            for way in some:
                 with contextlib.suppress(BrokenPipeError):
                     cast(IO[bytes], runners[way].stdin).write(b"step\n")
-            for way in ways:
+            for way in some:
                 if not (line := cast(IO[bytes], runners[way].stdout).readline()):
                     sys.exit(f"{model} by way of {way} failed; the reason is above.")
                 readings[way].append(Reading(*json.loads(line)))
 
         # They load the model and take the first step, which is not timed, in turns. The pages of
         # the weights' file stay resident in one process if another has them mapped too.
-        for way in WAYS:
+        for way in ways:
             step_at_once(way)
             if hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(runners[way].pid, {min(os.sched_getaffinity(0))})
         for _ in trange(1, steps, desc=MODELS[model], disable=None, leave=False):
-            step_at_once(*WAYS)
+            step_at_once(*ways)
     return readings
 
 

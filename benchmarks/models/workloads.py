@@ -36,12 +36,12 @@ def unet(batch: int | None) -> Workload:
     return Workload(brain.new_model, brain.new_model((2, 4)), brain.loss, data.batch, 3e-3)
 
 
-def resnet50(batch: int | None) -> Workload:
+def _classifier(name: str, miniature: nn.Module, batch: int | None) -> Workload:
     import transformers
 
     def load() -> nn.Module:
         kind = transformers.AutoModelForImageClassification
-        model: nn.Module = kind.from_pretrained("microsoft/resnet-50")
+        model: nn.Module = kind.from_pretrained(name)
         return model.train()
 
     def loss(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> tuple[Any, None]:
@@ -52,9 +52,25 @@ def resnet50(batch: int | None) -> Workload:
         images = torch.randn(count, 3, 224, 224, generator=generator)
         return images, torch.randint(1000, (count,), generator=generator)
 
+    return Workload(load, miniature, loss, noise, 1e-5)
+
+
+def resnet50(batch: int | None) -> Workload:
+    import transformers
+
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     config.num_labels = 1000
-    return Workload(load, transformers.ResNetForImageClassification(config), loss, noise, 1e-5)
+    miniature = transformers.ResNetForImageClassification(config)
+    return _classifier("microsoft/resnet-50", miniature, batch)
 
 
-WORKLOADS = {"distilgpt2": distilgpt2, "unet": unet, "resnet50": resnet50}
+def vit(batch: int | None) -> Workload:
+    import transformers
+
+    config = transformers.ViTConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=8)
+    config.num_labels = 1000
+    miniature = transformers.ViTForImageClassification(config)
+    return _classifier("google/vit-base-patch16-224", miniature, batch)
+
+
+WORKLOADS = {"distilgpt2": distilgpt2, "unet": unet, "resnet50": resnet50, "vit": vit}

@@ -2,7 +2,7 @@
 module PyBridgeOptimisersExt
 
 using Optimisers: Optimisers, AbstractRule, OptimiserChain
-using PyBridge: PyBridge, TorchArray
+using PyBridge: PyBridge, Broadcasted, TorchArray
 
 PyBridge.rule_name(rule::AbstractRule) = String(nameof(typeof(rule)))
 

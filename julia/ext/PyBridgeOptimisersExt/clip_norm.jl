@@ -1,9 +1,9 @@
 # `ClipNorm` on `TorchArray`s, with one wait for the norms of all the gradients.
 
 Optimisers._norm(dx::TorchArray, p::Real) = norm_of(dx, AbstractArray, p)
-Optimisers._norm(dx::Broadcast.Broadcasted{<:PyBridge.TorchStyle}, p::Real) = norm_of(
+Optimisers._norm(dx::Broadcasted{<:PyBridge.TorchStyle}, p::Real) = norm_of(
     dx,
-    Broadcast.Broadcasted,
+    Broadcasted,
     p,
 )
 

@@ -45,6 +45,7 @@ Base.@kwdef mutable struct Step
     entered::Int = 0  # the last that the rule was given
     done::Int = 0
     stored::Int = 0 # bytes of new state so far
+    swept::Int = 0 # of those, up to the last full collection
     garbage::Int = 0 # bytes of Julia's arrays that became state, of which torch now has copies
 end
 
@@ -74,7 +75,7 @@ function step_all!(
         torn = Any[step.done:(step.entered - 1)...]
         ask(:note_progress, staging, step.done, torn; quiet = true)
     end
-    step.garbage >= MIB && collect_copied!(step, is_part ? "julia_minor" : "julia_full")
+    step.garbage + step.stored - step.swept >= MIB && collect_copied!(step, !is_part)
     return nothing
 end
 
@@ -106,7 +107,7 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
             step_in_place!(update, step, pair.first, pair.second, scope)
         end
         step.done = i
-        step.garbage >= max(16MIB, step.stored ÷ 4) && collect_copied!(step)
+        step.garbage >= 8MIB && collect_copied!(step)
     end
     return nothing
 end
@@ -149,10 +150,14 @@ function step_one!(update!, step::Step, x, dx)
     return nothing
 end
 
-"Free the originals of new state, or a first step would hold all of the state twice."
-function collect_copied!(step::Step, stage::String = "julia_full")
+"""
+Free the originals of new state, or a first step would hold all of the state twice. A minor collection
+misses only those that were in use during an earlier one.
+"""
+function collect_copied!(step::Step, is_full::Bool = step.stored >= 2step.swept + 64MIB)
     step.stored += step.garbage
     step.garbage = 0
-    guarded(() -> (drain!(); climb(stage)))
+    is_full && (step.swept = step.stored)
+    guarded(() -> (drain!(); climb(is_full ? "julia_full" : "julia_minor")))
     return nothing
 end
