@@ -118,7 +118,7 @@ def test_what_was_compiled_earlier_does_not_choose_the_kernel(monkeypatch):
     def noting(function):
         return lambda operands, scalars: fused.append(len(operands[0])) or False
 
-    monkeypatch.setattr(programs, "_compile", noting)
+    monkeypatch.setattr(programs, "Compiled", noting)
     monkeypatch.setattr(programs, "_program", functools.cache(programs.Program))
     rule = seval("(x, dx) -> x .-= sqrt.(abs2.(dx) .+ 1) ./ 8")
     for sizes in ([5000], [5000, launches.COMPILE_FROM], [5000]):

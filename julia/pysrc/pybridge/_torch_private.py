@@ -33,7 +33,7 @@ NEEDED = {
     "is_transformed": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "untransformed": "torch._C:_functorch.get_unwrapped",
     "CompileError": "torch._dynamo.exc:TorchDynamoException",
-    "dynamo_config": "torch._dynamo:config",
+    "inductor": "torch._inductor:compile",
     "copy_each": "torch:_foreach_copy_",
     "aten_norm_each": "torch:ops.aten._foreach_norm",
     "aten_mul_each": "torch:ops.aten._foreach_mul_",

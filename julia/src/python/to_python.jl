@@ -51,7 +51,10 @@ to_python(@nospecialize(x)) = to_python(x, Outbound())::PyPtr
 function to_python(@nospecialize(x), how::Outbound)
     reference = new_reference(x)::PyPtr
     reference == NULL || return reference
-    x isa AbstractArray && is_tensor_eltype(eltype(x)) && return array_to_python(x, how)
+    x isa AbstractArray &&
+        !(x isa Vector{Any}) &&
+        is_tensor_eltype(eltype(x)) &&
+        return array_to_python(x, how)
     crosses_by_item(x) || return new_opaque(x, how)
     how.seen === nothing && is_flat(x) && return new_container(x, how)
     # A container that is met again crosses once. Its first parent holds the reference.

@@ -138,9 +138,24 @@ def _current() -> _Governor:
     return _governor
 
 
+class _Unchecked(threading.local):
+    """A context manager for many short calls that leave no garbage, and so need no check."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+unchecked = _Unchecked()
+
+
 def check(key: int) -> float:
     """Check at a site, and say for how many seconds it can be left alone."""
-    return _current().check(key)[1]
+    return 0.0 if unchecked.depth else _current().check(key)[1]
 
 
 def weigh(key: int) -> None:

@@ -42,6 +42,7 @@ def _pieces(operands: Operands, most: int = 0) -> Iterator[Operands]:
         yield from map(list, zip(*(x.split(most // row) for x in operands), strict=True))
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 @torch.no_grad()
 def run_kernels(jobs: list[tuple[str, list[Any], list[Any]]], is_update: bool) -> None:
     """Each job has a program's text, its scalars and its loops. No two loops share memory."""

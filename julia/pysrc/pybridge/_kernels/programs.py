@@ -2,13 +2,12 @@
 
 import functools
 import logging
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pybridge import _torch_private as private
+from pybridge._kernels.compiler import Compiled
 from pybridge._kernels.narrowing import beyond_float32, narrowed, parse
 from pybridge._kernels.operations import NEVER_FUSED, function_of
 
@@ -53,7 +52,7 @@ class Program:
         computed = [x for x in lines if x.op not in ("load", "scalar")]
         names = {x.op.removeprefix("round_to_") for x in computed} | {x.dtype for x in computed}
         self._roundings = sorted(names & _ROUNDINGS.keys())
-        self._compiled: dict[tuple[Any, ...], Callable[..., bool] | None] = {}
+        self._compiled: dict[tuple[Any, ...], Compiled | None] = {}
 
     def scalars(self, values: list[Any], device: torch.device) -> list[torch.Tensor]:
         return [
@@ -80,12 +79,11 @@ class Program:
             return False
         kind = (*aligned, *[x.dtype for x in operands])
         if kind not in self._compiled:
-            self._compiled[kind] = _compile(function_of(self.lines, is_fused=True))
+            self._compiled[kind] = Compiled(function_of(self.lines, is_fused=True))
         if (compiled := self._compiled[kind]) is None:
             return False
         try:
-            # Detached, or torch would compile again for each rank of their bases.
-            return compiled([x.detach() for x in operands], [*scalars, _TRUE])
+            return compiled(operands, [*scalars, _TRUE])
         except private.CompileError as error:
             self._compiled[kind] = None
             self._give_up(str(error).strip().partition("\n")[0])
@@ -128,34 +126,3 @@ def _compiler_rounds(device: torch.device, name: str) -> bool:
     fused, eager = ([x, torch.empty_like(x)] for _ in range(2))
     program.eager(eager, [])
     return program.run_compiled(fused, []) and torch.equal(fused[1], eager[1])
-
-
-@functools.cache
-def _announce() -> None:
-    _log.warning(
-        "pybridge: compiling an update into one kernel. That takes up to a minute the first "
-        "time, and torch keeps the result on disk."
-    )
-
-
-_OPTIONS = {
-    "emulate_precision_casts": True,  # or it would skip each rounding to half precision
-    "cpp.dynamic_threads": True,  # or a kernel whose first tensor was small would have one thread
-    "size_asserts": False,  # which repeat, at each launch, what the guards have checked
-}
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., bool]:
-    def fused(operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
-        # Where the compiler is turned off, this would otherwise make whole-size temporaries.
-        if not torch.compiler.is_compiling():
-            return False
-        function(operands, scalars)
-        return True
-
-    # torch keeps compiled versions, and limits their number, for each code object.
-    own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
-    compiled = torch.compile(own, dynamic=True, options=dict(_OPTIONS))
-    if not private.dynamo_config.disable:
-        _announce()
-    return compiled

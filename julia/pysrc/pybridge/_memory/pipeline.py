@@ -14,7 +14,8 @@ import torch
 
 from pybridge._memory import idle_rings
 
-BUCKETS, BUCKET_BYTES = 4, 2**24  # one arrives, one is in hand, and two leave
+BUCKETS = 3  # one arrives, one is in hand, and one leaves
+BUCKET_BYTES = 2**26  # With fewer, the call into Julia for each would show beside Adam's own time.
 _ALIGNMENT = 64  # of a piece in its bucket, in bytes, and in its tensor, in elements
 
 
@@ -34,10 +35,9 @@ class Piece(NamedTuple):
 class _Bucket:
     """It lies on two storages, since torch cannot compile a write to one of two views of one."""
 
-    def __init__(self, memory: torch.Tensor) -> None:
-        start = int(memory.storage_offset())
-        again = memory.new_empty(0).set_(memory.untyped_storage()[start : start + len(memory)])
-        self._memory = memory, again
+    def __init__(self) -> None:
+        memory = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._memory = memory, memory.new_empty(0).set_(memory.untyped_storage()[:])
         self._views: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self.used = 0
         self.pieces: list[Piece] = []
@@ -57,9 +57,7 @@ class _Ring:
         module = torch.get_device_module(device)
         self.down, self.up = module.Stream(device), module.Stream(device)
         with torch.inference_mode(False), module.device(device):
-            size = BUCKETS * BUCKET_BYTES
-            memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            self.free = collections.deque(map(_Bucket, memory.chunk(BUCKETS)))
+            self.free = collections.deque(_Bucket() for _ in range(BUCKETS))
 
 
 class Pipeline:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from pybridge import _gate
+from pybridge._governor.pressure import unchecked
 from pybridge._memory.moving import check_memory, is_dense, reach
 from pybridge._memory.pipeline import BUCKET_BYTES, Piece, Pipeline, has_streams
 from pybridge._optimizer.stepper import Arguments, Step
@@ -189,7 +190,8 @@ class Offload:
         received = [_state_of(piece, step.state[piece.owner.parameter]) for piece in pieces]
         states, count = list(map(dict, received)), len(step.updated)
         try:
-            step.run(_arguments(trips, [x.on_host for x in pieces], states), are_copies=True)
+            with unchecked:
+                step.run(_arguments(trips, [x.on_host for x in pieces], states), are_copies=True)
         finally:
             assert self._pipeline
             after, done = set(step.updated[count:]), []
