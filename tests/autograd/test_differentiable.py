@@ -266,3 +266,17 @@ def test_a_device_with_its_own_backward_thread(accelerator):
 
     with pytest.raises(JuliaError, match=f"on {accelerator}"):
         seval("x -> x[1]")(on_device.detach())
+
+
+@pytest.mark.simulated
+def test_on_device_copies_no_tensor_to_the_host(simulated):
+    f = seval("(x, w; by) -> (x .^ 2 .* w .* by, x)")
+    pullback = seval("((a, b), x, w; by) -> (2by .* a .* x .* w .+ b, by .* a .* x .^ 2)")
+    operation = pickle.loads(pickle.dumps(differentiable(f, pullback, on_device=True)))
+    x, w = (torch.full((200, 200), v, device="sim", requires_grad=True) for v in (2.0, 4.0))
+    with simulated.counting() as seen:
+        y, same = operation(x, w, by=0.5)
+        (y.sum() + same.sum()).backward()
+    assert not seen.h2d and seen.d2h_bytes < x.nbytes / 10  # which are checksums
+    assert same.data_ptr() != x.data_ptr()
+    assert [t.unique().item() for t in (y.detach(), x.grad, w.grad)] == [8, 9, 2]

@@ -83,7 +83,7 @@ def test_gradients_and_statistics_equal_plain_torchs(device, staged):
     reference = copy.deepcopy(model)
     with Objective(model, loss, staged=staged) as objective:
         assert not {"frozen.weight", "second.weight"} & objective.layout.keys()
-        assert objective.parameters.is_pinned() == (device != "cpu")
+        assert objective.parameters.is_cpu and not objective.parameters.is_pinned()
         for _ in range(3):
             assert_agrees(objective, reference, torch.randint(7, (5, 3)))
             descend(objective, reference)

@@ -83,4 +83,6 @@ def test_bridge():
 def test_device(device):
     done = benchmark("device", f"--device={device}", "--scale=0.001")
     assert "in_backward" in done.stdout and "tiny MLP" in done.stdout
+    assert "72 tensors" in done.stdout
+    assert ("blocking copies" in done.stdout) != ("Left out copies" in done.stderr)
     assert ("RAdam" in done.stdout) == has_julia_package("Optimisers")

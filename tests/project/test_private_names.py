@@ -45,6 +45,7 @@ def test_torchs_objects_have_the_attributes():
     assert tables == tuple(getattr(module, name) for name in private.MODULE_TABLES)
     assert private.unsaved_buffer_names(module) == set()
     assert getattr(view, private.TENSOR_HOOKS) is None
+    assert getattr(view, private.GRADIENT_HOOKS) is None
     assert any(private.HOOK_TABLE_SUFFIX in name for name in vars(module))
     assert any(name.startswith(private.SAVED_PREFIX) for name in dir(view.exp().grad_fn))
     assert all(hasattr(torch.UntypedStorage, name) for name in private.STORAGE_MOVES)

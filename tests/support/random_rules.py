@@ -76,11 +76,13 @@ class Writer:
         wider, k = max(a.type, b.type, key=BITS.get), self.number(a.type)
         c, d = alike(a, b)
         x, y = a.code, b.code
+        # A kernel would keep this product in Float32, which `test_narrowing.py` holds it to.
+        widened = cast(a, "Float64").code if a.type == "Float32" else x
         return self.pick(
             [
                 *(Term(f"({x} .{op} {y})", wider) for op in "+-+-*"),
                 Term(f"({k} .* {x} .+ {y})", wider),
-                Term(f"(0.1 .* {x})", "Float64"),
+                Term(f"(0.1 .* {widened})", "Float64"),
                 Term(f"(({x} .+ {y}) .- {x})", wider),
                 Term(f"({x} ./ 4 .+ state_t)", a.type),
                 Term(f"{self.pick(['max', 'min'])}.({x}, {y})", wider),

@@ -3,11 +3,13 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import distributed, nn
 
 import pybridge
+from pybridge._objective import ranks
 
 DATA = torch.linspace(-1, 2, 24, dtype=torch.float64).reshape(8, 3).sin()
 
@@ -65,7 +67,8 @@ def caught(f):
 def agree(rank):
     collectives, all_reduce = [], distributed.all_reduce
     distributed.all_reduce = lambda *a, **k: collectives.append(all_reduce(*a, **k))
-    result = train(new_model(rank), DATA.chunk(2)[rank], staged=bool(rank))
+    with mock.patch.object(ranks, "_PART", 8):  # so that the gradient goes in three parts
+        result = train(new_model(rank), DATA.chunk(2)[rank], staged=bool(rank))
     collectives.clear()
     half = pybridge.Objective(new_model(rank).bfloat16(), lambda model: model[2].bias.sum() * rank)
     half()

@@ -28,24 +28,28 @@ const LOWERED_NAMES = Symbol.(split(
 
 "Whether `value` is a constant, or a function that is a formula."
 function is_formula(@nospecialize(value), seen = Base.IdSet{Any}())
-    value isa Number && return isbits(value)
+    value isa Number && return is_tensor_eltype(typeof(value)) || value isa Irrational
     value isa Union{Nothing, String, Symbol} && return true
     value in FORMULA_FUNCTIONS && return true
     if value isa Type
         value <: Function && return has_only_formulas(value, seen)
-        return value <: Number && isbitstype(value) ||
-            isabstracttype(unwrap_unionall(value))
+        body = unwrap_unionall(value)
+        body isa DataType || return false
+        return isabstracttype(body) ?
+            is_julias(body) :
+            value <: Number && is_tensor_eltype(value)
     end
     value isa Union{Tuple, NamedTuple, Function} && !ismutable(value) || return false
     all(i -> is_formula(getfield(value, i), seen), 1:nfields(value)) || return false
     return !(value isa Function) || has_only_formulas(typeof(value), seen)
 end
 
+is_julias(@nospecialize(T::Type)) = Base.moduleroot(parentmodule(T)) in (Base, Core)
+
 function has_only_formulas(@nospecialize(F::Type), seen)
     F in seen && return true
     push!(seen, F)
-    isabstracttype(F) && return true # `Function`, which has no instance of its own
-    Base.moduleroot(parentmodule(F)) in (Base, Core) && return false
+    unwrap_unionall(F) isa DataType && !is_julias(F) || return false
     is_allowed(part) = part isa GlobalRef ?
         isdefined(part.mod, part.name) && is_formula(getglobal(part.mod, part.name), seen) :
         is_formula(part, seen)

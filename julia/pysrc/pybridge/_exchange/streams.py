@@ -16,9 +16,14 @@ def _stand_in(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
 
 
+def note_use(tensor: torch.Tensor, stream: Any) -> None:
+    """Or torch would reuse its memory, once freed, before that stream had finished with it."""
+    if tensor.untyped_storage().resizable():  # torch's cudaMallocAsync refuses any but its own.
+        tensor.record_stream(stream)
+
+
 def note_borrow(tensor: torch.Tensor) -> None:
-    """Or torch would reuse the block, once freed, on its own stream, whichever that is."""
-    tensor.record_stream(_stand_in(tensor.device))
+    note_use(tensor, _stand_in(tensor.device))
 
 
 def julia_waits(device: int, julia: int, earlier: Any = None) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from pybridge._exchange.streams import note_use
 from pybridge._memory import idle_rings
 
 BUCKETS = 3  # one arrives, one is in hand, and one leaves
@@ -92,9 +93,9 @@ class Pipeline:
             self._ring.down.synchronize()
         del self._ring, self._filling, self._arriving
 
-    def fetch(self, owner: Any, tensors: list[torch.Tensor], limit: int = BUCKET_BYTES) -> None:
-        """Start copying one or two to the host. A bucket is full at `limit` bytes."""
-        down = self._ring.down
+    def fetch(self, owner: Any, tensors: list[torch.Tensor], limit: int | None = None) -> None:
+        """Start copying one or two to the host. A bucket counts as full at `limit` bytes."""
+        down, limit = self._ring.down, min(limit or BUCKET_BYTES, BUCKET_BYTES)
         down.wait_stream(self._module.current_stream(self.device))
         for span, parts in _split(tensors, limit, self._room_to_fetch):
             assert self._filling
@@ -102,7 +103,7 @@ class Pipeline:
             with self._module.stream(down):
                 for target, part in zip(on_host, parts, strict=True):
                     target.copy_(part, non_blocking=True)
-                    part.record_stream(down)  # so that the caller may free it
+                    note_use(part, down)
             self._filling.pieces.append(Piece(owner, span, parts[:1], on_host))
 
     def flush(self) -> None:
@@ -129,7 +130,7 @@ class Pipeline:
         with self._module.stream(up):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-                target.record_stream(up)
+                note_use(target, up)
 
     def _room_to_fetch(self, least: int, limit: int) -> int:
         if self._filling and self._filling.used + least > limit:

@@ -15,7 +15,7 @@ import torch
 from pybridge import _gate
 from pybridge._governor.pressure import unchecked
 from pybridge._memory.moving import check_memory, is_dense, reach
-from pybridge._memory.pipeline import BUCKET_BYTES, Piece, Pipeline, has_streams
+from pybridge._memory.pipeline import Piece, Pipeline, has_streams
 from pybridge._optimizer.stepper import Arguments, Step
 from pybridge._optimizer.work import State
 
@@ -122,13 +122,13 @@ class Offload:
     def _fetch(self, trip: _Trip) -> None:
         step, parameter = trip.step, trip.parameter
         check_memory(parameter, "a parameter")
-        tensors, limit = [parameter.detach()], BUCKET_BYTES
+        tensors, limit = [parameter.detach()], None
         if not trip.only_starts:
             assert parameter.grad is not None
             tensors.append(parameter.grad.detach().to_dense())
         if step.in_backward:
             whole = step.elements() * sum(x.itemsize for x in tensors)
-            limit = min(limit, max(whole // _SHARE, _LEAST_BYTES))
+            limit = max(whole // _SHARE, _LEAST_BYTES)
         pipeline = self._pipeline_for(parameter)
         try:
             pipeline.fetch(trip, tensors, limit)
@@ -207,7 +207,7 @@ class Offload:
         trip: _Trip = piece.owner
         is_last = piece.span.stop == trip.parameter.numel()
         for key, value in state.items():
-            if not isinstance(value, torch.Tensor):
+            if not (torch.is_tensor(value) and torch.is_tensor(before.get(key))):
                 if is_last:
                     trip.step.state[trip.parameter][key] = value
             elif value is not before[key]:
