@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from children import run_warm
+from every_mode import compiling
 from torch.autograd import gradcheck
 
 import pybridge
@@ -274,7 +275,7 @@ def test_on_device_copies_no_tensor_to_the_host(simulated):
     pullback = seval("((a, b), x, w; by) -> (2by .* a .* x .* w .+ b, by .* a .* x .^ 2)")
     operation = pickle.loads(pickle.dumps(differentiable(f, pullback, on_device=True)))
     x, w = (torch.full((200, 200), v, device="sim", requires_grad=True) for v in (2.0, 4.0))
-    with simulated.counting() as seen:
+    with compiling(False), simulated.counting() as seen:
         y, same = operation(x, w, by=0.5)
         (y.sum() + same.sum()).backward()
     assert not seen.h2d and seen.d2h_bytes < x.nbytes / 10  # which are checksums

@@ -52,10 +52,12 @@ def test_a_copy_of_any_layout_arrives_whole(accelerator, small_buckets, seed):
     copies = [torch.empty_like(x, device="cpu", dtype=torch.float64) for x in sources]
     copy_all(zip(copies, sources, strict=True))
     torch.testing.assert_close(copies, expected, rtol=0, atol=0, check_dtype=False)
+    kept = [x.clone() for x in sources]  # which the device has yet to read
     copy_all(zip(sources, [x.neg_() for x in copies], strict=True))
     for copy in copies:
         copy.zero_()  # The host's end is free at once.
     torch.testing.assert_close([-x.cpu() for x in sources], expected, rtol=0, atol=0)
+    torch.testing.assert_close([x.cpu() for x in kept], expected, rtol=0, atol=0)
 
 
 def trained(seed, device, rule, **options):

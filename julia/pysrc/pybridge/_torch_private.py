@@ -53,6 +53,7 @@ OPTIONAL = {
     "swap_contents": "torch._C:_swap_tensor_impl",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "has_started_allocator": "torch._C:_accelerator_isAllocatorInitialized",
+    "exact_division": "torch._inductor.config:eager_numerics.division_rounding",
     "empty_host_cache": "torch._C:_host_emptyCache",
     "free_blas_workspaces": "torch._C:_cuda_clearCublasWorkspaces",
 }

@@ -61,7 +61,9 @@ class Compiled:
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     _announce()
-    kernel = private.inductor(graph, inputs, dict(_OPTIONS))
+    # A GPU's division is otherwise off by up to two units in the last place.
+    exact = {} if private.exact_division is None else {"eager_numerics.division_rounding": True}
+    kernel = private.inductor(graph, inputs, _OPTIONS | exact)
 
     def noting(*args: Any) -> Any:
         result = kernel(*args)
