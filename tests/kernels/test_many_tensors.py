@@ -67,6 +67,8 @@ FORMULAS = [
     'x .-= get(state, "last", 0f0); state["last"] = 1f0 * dx; dx .= 0',
     "total = zero(x); total .+= dx; x .-= total",
     "x .-= ndims(x) == 2 ? dx * dx : dx",
+    'm = get!(() -> fill!(similar(x), 0), state, "m"); axpby!(0.5, dx, 0.5, m); map!(-, x, x, m)',
+    "x .-= dx .* fill!(similar(x, 1), 2)",
     "x .-= ndims(x) == 2 ? dx^2 : dx",
 ]
 OTHERS = [
@@ -84,7 +86,7 @@ OTHERS = [
 @pytest.mark.parametrize("body", FORMULAS + OTHERS)
 def test_any_rule_does_to_many_what_it_does_to_each(device, traces, body):
     code = f"""
-    import Random
+    import Random; using LinearAlgebra: axpby!
     let calls = Ref(0), count = 0, generator = Random.Xoshiro(1), helper = a -> length(a) % 3
         (x, dx, state) -> ({body}; nothing)
     end"""

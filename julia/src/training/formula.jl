@@ -4,15 +4,15 @@
 # Its code may name only what is listed here. With those functions, whatever is not elementwise, such
 # as a matrix product or an index, throws on a long array, and the step is then made the ordinary way.
 
-const FORMULA_FUNCTIONS = Base.IdSet{Any}()
+const FORMULA_FUNCTIONS = Base.IdSet{Any}(Any[LinearAlgebra.axpy!, LinearAlgebra.axpby!])
 
 for name in split(
         """
         + - * / ^ < <= > >= == != ! & | === isa ifelse abs abs2 sign sqrt cbrt inv hypot max min clamp
         exp exp2 expm1 log log2 log10 log1p sin cos tanh fma muladd copysign round floor ceil trunc
         mod rem div iseven isodd isnan isfinite isinf isnothing something identity real conj float
-        oftype convert typeof eltype ndims eps zero one copy fill! clamp! tuple
-        get get! haskey isempty getindex setindex! throw error
+        oftype convert typeof eltype ndims eps zero one copy similar fill! clamp! map map!
+        tuple first last get get! haskey isempty getindex setindex! throw error
         """,
     )
     push!(FORMULA_FUNCTIONS, getglobal(Base, Symbol(name)))
