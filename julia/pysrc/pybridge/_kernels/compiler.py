@@ -38,7 +38,7 @@ class Compiled:
         # torch keeps compiled versions, and limits their number, for each code object.
         own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
         self._guarded = torch.compile(own, dynamic=True, backend=_inductor)
-        # By length: the kernel, its integers, and where each argument is among those and the inputs.
+        # By length: the kernel, its integers, and each argument's place among those and the inputs.
         self._found: dict[int, tuple[Callable[..., Any], list[int], list[int]]] = {}
 
     def __call__(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
