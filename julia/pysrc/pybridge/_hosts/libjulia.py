@@ -8,6 +8,7 @@ import operator
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
@@ -161,6 +162,8 @@ def before_shutdown(f: Callable[..., None], *args: Any) -> None:
 @atexit.register  # at import, so that the program's own hooks can still call Julia
 def _shut_down() -> None:
     if _started_by == os.getpid():  # a forked child has none of Julia's threads
+        # After backward, a device's thread wants the GIL once more, and aborts if Python has ended.
+        time.sleep(0.01)
         for hook in _at_shutdown:
             hook()
         julia = _internal()
