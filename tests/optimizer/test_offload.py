@@ -6,12 +6,13 @@ import random
 import pytest
 import torch
 from children import run_python
+from every_mode import compiling
 from test_on_device import NESTEROV, optimisers
 from torch import nn
 
 import pybridge
 from pybridge import JuliaError, JuliaOptimizer, Objective, seval
-from pybridge._memory import idle_rings, pipeline
+from pybridge._memory import drop_idle_rings, pipeline
 from pybridge._memory.transfer import copy_all
 from pybridge._optimizer import offload, stepper
 
@@ -21,10 +22,10 @@ DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    idle_rings.clear()
+    drop_idle_rings()
     monkeypatch.setattr(pipeline, "BUCKET_BYTES", BUCKET)
     yield
-    idle_rings.clear()
+    drop_idle_rings()
 
 
 @pytest.fixture
@@ -237,3 +238,31 @@ def test_in_backward_works_on_a_device_after_juliacall():
     print(weight.tolist())
     """
     assert run_python(code, host="juliacall").stdout.strip() == "[0.0, 0.0]"
+
+
+@pytest.mark.slow
+@pytest.mark.ecosystem
+def test_compiled_adam_on_buckets_of_the_real_size_is_torchs(accelerator):
+    def after(make):
+        torch.manual_seed(0)
+        weights = [torch.randn(n).to(accelerator) for n in (9_000_001, 5, 70_001, 300)]
+        optimizer = make(weights)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape).to(accelerator)
+            optimizer.step()
+        return [weight.cpu() for weight in weights]
+
+    with compiling(True) as fused:
+        found = after(lambda weights: JuliaOptimizer(weights, optimisers("O.Adam(0.01)")))
+    torch.testing.assert_close(found, after(lambda weights: torch.optim.Adam(weights, 0.01)))
+    assert fused
+
+
+@pytest.mark.simulated
+def test_the_ring_is_no_leak_and_the_report_names_it(small_buckets):
+    weights = ones("sim", 2, 4)
+    with pybridge.assert_no_leaks():
+        JuliaOptimizer(weights, descent()).step()
+        [row] = (x for x in pybridge.report().holders if x.name == "pybridge's pinned buckets")
+        assert row.bytes == pipeline.BUCKETS * BUCKET and "reclaim()" in row.cure

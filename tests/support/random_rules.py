@@ -196,7 +196,9 @@ class Writer:
         kinds += [self.sometimes, self.near]
         body = [self.pick(kinds)() for _ in range(self.random.randint(3, 6))]
         last = self.store(Term("x", self.seen), self.term(1), "-")
-        count = 'n = size(x, 1); state_t = state["t"] = get(state, "t", 0) + 1'
+        count = 'state_t = state["t"] = get(state, "t", 0) + 1'
+        if any("view(" in line for line in body):  # One that sees no size may be traced in bundles.
+            count = f"n = size(x, 1); {count}"
         lines = "\n    ".join([count, *first, *body, last, "return nothing"])
         head = f"function (x::AbstractArray{{{self.seen}}}, dx, state)"
         return Rule(f"{head}\n    {lines}\nend", self.stored, self.seen)

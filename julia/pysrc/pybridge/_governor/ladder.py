@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pybridge import _gate
 from pybridge._governor import readings
 from pybridge._governor.budget import format_bytes
-from pybridge._memory import idle_rings
+from pybridge._memory import drop_idle_rings
 
 _MOST_ROUNDS = 16
 
@@ -73,7 +73,7 @@ def ladder(*, pinned_cache: bool = False) -> Reclaimed:
     if readings.device_use():
         readings.accelerator().empty_cache()
     if pinned_cache:
-        idle_rings.clear()
+        drop_idle_rings()
         readings.empty_pinned_cache()
     readings.trim_host()
     return Reclaimed(freed_bytes, stages | {"caches": max(before - _held(), 0)})

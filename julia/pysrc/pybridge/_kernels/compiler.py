@@ -51,10 +51,10 @@ class Compiled:
         operands = [x.detach() for x in operands]
         if not self._guarded(operands, scalars):
             return False
-        kernel, args = vars(_last).pop("launch")
+        kernel, args = vars(_last).pop("launch", (None, ()))  # A stance may force another back end.
         integers = [x for x in args if type(x) is int]
         places = {id(x): i for i, x in enumerate((*integers, *operands, *scalars))}
-        if len(self._found) < _MOST_LENGTHS and all(id(x) in places for x in args):
+        if args and len(self._found) < _MOST_LENGTHS and all(id(x) in places for x in args):
             self._found[length] = kernel, integers, [places[id(x)] for x in args]
         return True
 

@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from pybridge import _torch_private as private
+from pybridge._memory import idle_rings
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.julia import Julia
 from pybridge._report.owners import Kind
@@ -141,6 +142,7 @@ def walk_everything(torch: Any, julia: Julia) -> list[Found]:
     walk.visit(_shell_roots(shell) if shell else ())
     walk.visit(Root(f"sys.{x}", getattr(sys, x, None), "traceback") for x in STORED_ERRORS)
     walk.visit(_in_julia(julia, "global", "constant"))
+    walk.visit([Root("pybridge's pinned buckets", idle_rings, "ring")])
 
     strays = ancestry(
         lambda x: not issubclass(type(x), julia.value_classes) or bool(julia.holds_in(x)),
