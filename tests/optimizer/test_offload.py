@@ -265,4 +265,4 @@ def test_the_ring_is_no_leak_and_the_report_names_it(small_buckets):
     with pybridge.assert_no_leaks():
         JuliaOptimizer(weights, descent()).step()
         [row] = (x for x in pybridge.report().holders if x.name == "pybridge's pinned buckets")
-        assert row.bytes == pipeline.BUCKETS * BUCKET and "reclaim()" in row.cure
+        assert row.nbytes == pipeline.BUCKETS * BUCKET and "reclaim()" in row.cure
