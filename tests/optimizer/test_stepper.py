@@ -163,6 +163,7 @@ end
     [
         pytest.param(lambda: seval(MOMENTS % "m ./ sqrt.(v)"), False, id="elementwise"),
         pytest.param(lambda: seval(MOMENTS % "m ./ maximum(v)"), False, id="reducing"),
+        pytest.param(lambda: seval(MOMENTS % "m ./ (GC.gc(false); maximum(v))"), False, id="aged"),
         pytest.param(lambda: optimisers("O.Adam()"), True, id="Adam", marks=pytest.mark.ecosystem),
     ],
 )

@@ -57,6 +57,9 @@ function postponing(f; is_update::Bool = true)
     catch
         backlog.has_landed && cancel!(backlog, findlast(x -> x isa Action, backlog.queue))
         is_update && drop_temporaries!(backlog)
+        # Those that were in use during a collection are old, and a retry may need their memory.
+        is_held(storage) = storage.tensor !== nothing && !storage.dropped
+        is_update && any(is_held, backlog.made) && drop_temporaries!(backlog; full = true)
         backlog.has_landed && backlog()
         rethrow()
     finally
@@ -71,10 +74,10 @@ end
 const MIB = 2^20
 
 "Only the collector knows whether an array that a rule made is still in use."
-function drop_temporaries!(backlog::Backlog)
+function drop_temporaries!(backlog::Backlog; full::Bool = false)
     sum(storage_bytes, backlog.made; init = 0) < MIB && return nothing
-    LEDGER.minor_collections += 1
-    GC.gc(false)
+    full ? (LEDGER.full_collections += 1) : (LEDGER.minor_collections += 1)
+    GC.gc(full)
     for storage in backlog.made
         storage.ref.value === nothing && drop!(storage)
     end
