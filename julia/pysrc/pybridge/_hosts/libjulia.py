@@ -161,9 +161,10 @@ def before_shutdown(f: Callable[..., None], *args: Any) -> None:
 
 @atexit.register  # at import, so that the program's own hooks can still call Julia
 def _shut_down() -> None:
-    if _started_by == os.getpid():  # a forked child has none of Julia's threads
+    if "torch" in sys.modules:
         # After backward, a device's thread wants the GIL once more, and aborts if Python has ended.
         time.sleep(0.01)
+    if _started_by == os.getpid():  # a forked child has none of Julia's threads
         for hook in _at_shutdown:
             hook()
         julia = _internal()
