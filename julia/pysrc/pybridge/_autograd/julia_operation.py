@@ -53,11 +53,11 @@ class JuliaOperation:
                     f"{name} must be a Julia function, not a {type(given).__name__}. "
                     "Make one with pybridge.seval."
                 )
-        self._given, self._on_device = (f, pullback, on_device), on_device
+        self._given, self._on_device = (f, pullback), on_device
         self._forward = _gate.request("forward_for_torch", f, pullback)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JuliaOperation, self._given
+        return JuliaOperation, (*self._given, self._on_device)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return _run(self._forward, args, keywords, self._on_device)

@@ -109,13 +109,10 @@ def _values(text: str, scalars: list[Any], loop: list[Any]) -> Iterator[torch.Te
         operands = [x.new_ones(1) for x in operands]
     inputs = program.scalars(scalars, program.device)
     # With nothing to compute there is no temporary. The CPU's sums are more exact in pieces.
-    is_whole = len(program.lines) == 2 and program.lines[0].dtype == _name_of(operands[0].dtype)
+    load, *rest = program.lines
+    is_whole = len(rest) == 1 and getattr(torch, load.dtype) == operands[0].dtype
     for piece in [operands] if is_whole and not operands[0].is_cpu else _pieces(operands):
         yield program.eager(piece, inputs).expand(piece[0].shape)
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _reduced(reduce: Any, values: Iterator[torch.Tensor]) -> torch.Tensor:

@@ -30,7 +30,7 @@ class Program:
     """`text` has a `Line` of `narrowing.py` on each line. `beyond` is from `beyond_float32`.
 
     Attributes:
-        arithmetic: How many operations fusing would join. It is 0 if they cannot be fused.
+        arithmetic: How many operations fusing would join.
     """
 
     def __init__(self, text: str, device: torch.device, beyond: tuple[int, ...] = ()) -> None:
