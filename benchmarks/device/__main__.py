@@ -38,6 +38,9 @@ PARTS = {
     "backward_peak": Part("offload"),
     "copies": Part("offload"),
     "clipping": Part("offload", True),
+    "few_bits_memory": Part("few_bits"),
+    "few_bits_speed": Part("few_bits"),
+    "matrix_rules": Part("matrix_rules"),
 }
 
 
@@ -70,10 +73,10 @@ def main() -> None:
             sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
         if not done.stdout:
             print(f"Left out {name}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
-        if "run unfused" in done.stderr and module != "offload":
+        if "run unfused" in done.stderr and module != "offload" and name != "few_bits_memory":
             print(f"torch.compile failed, so {name} ran unfused.", file=sys.stderr)
         for work, ours, peer, result, target in map(json.loads, done.stdout.splitlines()):
-            verdict = f"{target:g}" + ("" if result <= target else ", missed")
+            verdict = f"{target:g}".replace("inf", "") + ("" if result <= target else ", missed")
             print(f"| {work} | {ours} | {peer} | {result:.3g} | {verdict} |", flush=True)
 
 

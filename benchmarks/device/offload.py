@@ -37,7 +37,7 @@ def _simulated() -> Any:
     return importlib.import_module("simulated_device")
 
 
-def _accelerator(device: str) -> tuple[str, str]:
+def accelerator_for(device: str) -> tuple[str, str]:
     """One to use, and the words for it."""
     return (_simulated().NAME, ", simulated") if device in ("cpu", "sim") else (device, "")
 
@@ -85,7 +85,7 @@ def clipping(_device: str, _scale: float) -> Rows:
 
 
 def backward_peak(device: str, scale: float) -> Rows:
-    (device, words), width = _accelerator(device), math.ceil(512 * math.sqrt(scale))
+    (device, words), width = accelerator_for(device), math.ceil(512 * math.sqrt(scale))
     model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(100))).to(device)
     optimizer, x = _adamw(model.parameters(), in_backward=True), torch.ones(1, width, device=device)
 
@@ -102,7 +102,7 @@ def backward_peak(device: str, scale: float) -> Rows:
 
 def host_adam(device: str, scale: float) -> Rows:
     """Only the host's updates are timed, which are real work whatever the device is."""
-    (device, words), shapes = _accelerator(device), distilgpt2_shapes(scale)
+    (device, words), shapes = accelerator_for(device), distilgpt2_shapes(scale)
     staged = stock(with_gradients(shapes, device), "Adam()", on_device=False)
     in_place = stock(with_gradients(shapes, "cpu"), "Adam()", on_device=False)
     fused = torch.optim.Adam(with_gradients(shapes, "cpu"), fused=True)

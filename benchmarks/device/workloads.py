@@ -65,7 +65,7 @@ def seconds_of(optimizer: torch.optim.Optimizer) -> float:
     return time.perf_counter() - started
 
 
-def medians(*timers: Callable[[], float], turns: int = TURNS) -> list[float]:
+def medians(*timers: Callable[[], float], turns: int = TURNS, unused: int = 6) -> list[float]:
     """In milliseconds, taken in turns. The first few compile, and RAdam changes at its fifth."""
     rounds = [[timer() for timer in timers] for _ in range(turns)]
-    return [1e3 * statistics.median(seconds) for seconds in zip(*rounds[6:], strict=True)]
+    return [1e3 * statistics.median(seconds) for seconds in zip(*rounds[unused:], strict=True)]

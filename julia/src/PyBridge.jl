@@ -8,7 +8,19 @@ torch model's weights and gradient to an optimiser written in Julia.
 module PyBridge
 
 using Libdl: Libdl
-using LinearAlgebra: LinearAlgebra, Adjoint, BlasFloat, Transpose
+using LinearAlgebra:
+    LinearAlgebra,
+    Adjoint,
+    BlasFloat,
+    Diagonal,
+    Hermitian,
+    LowerTriangular,
+    Symmetric,
+    Transpose,
+    UniformScaling,
+    UpperTriangular,
+    tril,
+    triu
 using Random: Random
 using Serialization: Serialization, AbstractSerializer
 
@@ -62,6 +74,7 @@ include("exchange/lend.jl")
 
 include("arrays/storage.jl")
 include("arrays/traced.jl")
+include("arrays/integers.jl")
 include("arrays/interpreter.jl")
 include("arrays/tracer.jl")
 include("arrays/program.jl")
@@ -70,8 +83,12 @@ include("arrays/landing.jl")
 include("arrays/torch_array.jl")
 include("arrays/widened.jl")
 include("arrays/views.jl")
+include("arrays/wrappers.jl")
 include("arrays/elementwise.jl")
+include("arrays/host_copies.jl")
+include("arrays/reductions.jl")
 include("arrays/algebra.jl")
+include("arrays/matrices.jl")
 include("arrays/rehearsal.jl")
 
 include("governor/reclaim.jl")
@@ -86,7 +103,9 @@ include("training/steps.jl")
 include("training/line_search.jl")
 include("training/rule_identity.jl")
 include("training/formula.jl")
+include("training/nested_state.jl")
 include("training/update_rule.jl")
+include("training/roles.jl")
 include("training/optimizer.jl")
 include("training/device_step.jl")
 

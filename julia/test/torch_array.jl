@@ -1,55 +1,6 @@
 # `TorchArray` against `Array`, on the device that the argument names.
 
-using LinearAlgebra
-using PyBridge
-using PyBridge: ReadOnlyError, ReleasedError, TorchArray, postponing
-using Random
-using Serialization
-using Test
-
-const DEVICE = only(ARGS)
-const torch = PyBridge.pyimport("torch")
-
-there(A) = TorchArray(lend(copy(A)).to(DEVICE))
-home(x) = x isa AbstractArray ? Array(x) : x
-
-"Test that `f` gives the same result, and leaves the same arguments, fused or not, as on `Array`s."
-function agrees(@nospecialize(f), arrays...)
-    ours = map(copy, arrays)
-    expected = f(ours...)
-    near(a, b) = isequal(a, b) ||
-        size(a) == size(b) &&
-            all(isapprox.(a, b; rtol = 2.0e-5, atol = 1.0e-6, nans = true))
-    for way in (g -> g(), g -> postponing(_ -> g()))
-        theirs = map(there, arrays)
-        result = way(() -> f(theirs...))
-        @test (result isa AbstractArray) == (expected isa AbstractArray)
-        @test !(result isa Array)
-        @test eltype(result) == eltype(expected)
-        @test near(home(result), expected)
-        @test all(map(near, map(home, theirs), ours))
-    end
-end
-
-"Each line of `block` is a case, as a function of the named arrays."
-macro cases(names, block)
-    cases = filter(line -> line isa Expr, block.args)
-    return esc(Expr(
-        :block,
-        (
-            :(@testset $(string(case)) agrees($names -> $case, $names...))
-            for case in cases
-        )...
-    ))
-end
-
-Random.seed!(1)
-const A, B, v, w = randn(Float32, 4, 3),
-    randn(Float32, 4, 3),
-    randn(Float32, 3),
-    randn(Float32, 4)
-const odd = Float32[NaN, Inf, -Inf, 0, -0.0, 1, -2.5]
-const Z = randn(ComplexF32, 4, 3)
+include("agreement.jl")
 
 @testset "TorchArray" begin
     @testset "broadcasts" begin
@@ -213,17 +164,15 @@ const Z = randn(ComplexF32, 4, 3)
                 "scalar indexing" => () -> a[1],
                 "scalar indexing" => () -> (a[1, 1] = 0),
                 "cumsum" => () -> cumsum(a; dims = 1),
-                "svd" => () -> svd(a),
+                "lu" => () -> lu(a),
                 "`exact`" => () -> a .= exact.(a),
                 "how long it loops" => () -> a .= halve.(a),
                 "draw random numbers" => () -> a .+= randn.(),
                 "draw random numbers" => () -> map!(x -> x + rand(Bool), a, a),
                 "may not write" => () -> map!(x -> x + (calls[] += 1), a, a),
                 "DomainError" => () -> map!(x -> x < 0 ? throw(DomainError(x)) : x, a, a),
-                "not every Float32 is a Int64" => () -> similar(a, Int) .= a,
-                "in Julia's memory" => () -> a .+= B,
-                "in Julia's memory" => () -> copy(B) .+= a,
-                "rising ranges" => () -> a[[1, 3], :],
+                "not every ComplexF32 is a Float32" => () -> a .= a .* im,
+                "one list or range" => () -> a[[1, 3], :, 1],
                 "`xor`" => () -> reduce(xor, a .> 0),
             )
             @test_throws ["ExchangeError", words] postponing(_ -> (a .= 7; f()))

@@ -102,8 +102,9 @@ def peak_of_torchs_allocations(f, device):
 
 
 @pytest.mark.slow
-def test_torch_array_agrees_with_array(device):
-    run_julia_tests("torch_array.jl", device, flags=[UNOPTIMISED])
+@pytest.mark.parametrize("script", ["torch_array.jl", "matrices.jl"])
+def test_torch_array_agrees_with_array(device, script):
+    run_julia_tests(script, device, flags=[UNOPTIMISED])
 
 
 def test_a_hand_written_rule_equals_torchs(device):

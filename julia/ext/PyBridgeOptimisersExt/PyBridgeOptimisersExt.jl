@@ -87,7 +87,7 @@ function PyBridge.state_fault(
     for (key, example) in expected
         haskey(sizes, key) || return "the state has no entry \"$key\""
         found = sizes[key]
-        fits = example isa AbstractArray ?
+        fits = example isa AbstractArray{<:Number} ?
             found isa Tuple &&
                 (ordinary || isempty(example) || found == Base.size(example)) :
             !(example isa Number) || found isa Union{Number, Tuple}

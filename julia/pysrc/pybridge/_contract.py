@@ -48,8 +48,10 @@ PYTHON_SERVES = {
         store_resident=Resident.store""",
     "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
     "_kernels.tensors": """outline new_storage tensor_of on_host copy_into draw_into reduce_into
-        multiply_into""",
-    "_kernels.launches": "run_kernels reduce_kernel norm_kernels",
+        multiply_into take_into put_into""",
+    "_kernels.launches": "run_kernels",
+    "_kernels.linalg": "compute_into",
+    "_kernels.reductions": "reduce_kernel norm_kernels",
 }
 
 _PLACES = {

@@ -37,6 +37,8 @@ using Base:
     infer_effects,
     isdeprecated,
     kwarg_decl,
+    libllvm_path,
+    libllvm_version,
     loaded_modules_array,
     mul_prod,
     power_by_squaring,
@@ -69,7 +71,7 @@ using Core:
     kwcall
 using Base.GC: enable_finalizers, in_finalizer
 using Base.Broadcast: check_broadcast_axes
-using LinearAlgebra: AdjOrTrans
+using LinearAlgebra: AdjOrTrans, StructuredMatrixStyle
 using Serialization: ser_version, serialize_type, writeheader
 using Base.Multimedia: displays
 import Base: dataids, mightalias, rtoldefault, unaliascopy

@@ -26,6 +26,7 @@ Base.@kwdef mutable struct Backlog
     const pinned::Vector{Lease} = Lease[]
     before_landing::Any = Returns(nothing)
     has_landed::Bool = false
+    allocated::Int = 0 # bytes made since `drop_landed!` last looked
 end
 
 "The backlog that this task's writes may join: not that of a caller which Python is between."
@@ -81,6 +82,15 @@ function drop_temporaries!(backlog::Backlog; full::Bool = false)
     for storage in backlog.made
         storage.ref.value === nothing && drop!(storage)
     end
+    return nothing
+end
+
+"Between two updates: free the temporaries that have been allocated, once they are worth a collection."
+function drop_landed!(backlog::Backlog)
+    backlog.has_landed && backlog.allocated >= 8MIB || return nothing
+    drop_temporaries!(backlog)
+    filter!(storage -> !storage.dropped, backlog.made)
+    backlog.allocated = 0
     return nothing
 end
 
@@ -184,6 +194,7 @@ end
 function can_join(kernel::Kernel, target::Operand, sources::Vector{Operand})
     lead = first(first(kernel.stores))
     lead.size == target.size && lead.storage.place == target.storage.place || return false
+    lead.storage.owner == target.storage.owner || return false
     return !any(pair -> clashes(first(pair), target), kernel.loads) &&
         !any(a -> any(pair -> clashes(first(pair), a), kernel.stores), [target; sources])
 end
@@ -200,6 +211,10 @@ function postpone!(backlog::Backlog, target::Operand, value::Node, loads::Vector
         )
         kernel = last(push!(backlog.queue, Kernel()))::Kernel
     end
+    return join_kernel!(backlog, kernel, target, value, loads)
+end
+
+function join_kernel!(backlog::Backlog, kernel::Kernel, target::Operand, value::Node, loads)
     foreach(load -> load!(backlog, kernel, load), loads)
     filter!(pair -> !coincides(first(pair), target), kernel.stores)
     push!(kernel.stores, target => value)

@@ -6,14 +6,31 @@ TorchStyle{M}(::Val{N}) where {M, N} = TorchStyle{N}()
 
 Base.BroadcastStyle(A::Type{<:AnyTorchArray}) = TorchStyle{ndims(A)}()
 
-"The size of an expression, and a node for each array that it reads."
+for W in (Triangles..., TorchDiagonal)
+    @eval Base.BroadcastStyle(::Type{T}) where {T <: $W} = TorchStyle{2}()
+end
+
+function Base.BroadcastStyle(::TorchStyle{N}, ::StructuredMatrixStyle) where {N}
+    return TorchStyle{max(N, 2)}()
+end
+
+"An expression's size, and a node for each array that it reads. Julia's own join those in `company`."
 struct Reading
     size::Vector{Int}
+    company::Any
     loads::Vector{Node}
     arrays::Vector{Any}
 end
 
-Reading(size::Dims) = Reading(Int[size...], Node[], [])
+Reading(size::Dims, @nospecialize(company)) = Reading(Int[size...], company, Node[], [])
+
+"The longest `TorchArray` in an expression, or `nothing`."
+function longest_in(@nospecialize(x))
+    x isa AnyTorchArray && return innermost(x)
+    x isa Broadcasted || return nothing
+    found = filter(!isnothing, Any[longest_in(arg) for arg in x.args])
+    return isempty(found) ? nothing : argmax(length, found)
+end
 
 # One method, as Julia looks up those that it does not specialise slowly.
 function element_of(@nospecialize(x), reading::Reading)
@@ -29,10 +46,7 @@ function element_of(@nospecialize(x), reading::Reading)
     end
     x isa Wrapped && return load_of(strided(x), reading)
     x isa Union{Ref, AbstractArray{<:Any, 0}, Tuple{Any}} && return first(x)
-    throw(ExchangeError(
-        "a broadcast cannot mix a TorchArray with a $(typeof(x)), which is in Julia's memory. " *
-            "Make arrays with `similar` or `zero` of a TorchArray, and fill them with `copyto!`.",
-    ))
+    return load_of(beside(longest_in(reading.company), x), reading)
 end
 
 function load_of(a::TorchArray{T}, reading::Reading) where {T}
@@ -96,7 +110,7 @@ end
 write!(dest::TorchArray{T}, @nospecialize(source)) where {T} = write!(
     dest,
     T,
-    Reading(size(dest)),
+    Reading(size(dest), dest),
     Ref{Any}(source),
 )
 
@@ -109,7 +123,7 @@ end
 
 function computed(@nospecialize(source), size::Dims)
     return postponing(; is_update = false) do backlog
-        reading = Reading(size)
+        reading = Reading(size, source)
         node = as_node(element_of(source, reading))
         like = argmax(length, reading.arrays)
         store!(backlog, similar(like, node.type, size), node, reading)
@@ -136,28 +150,28 @@ function broadcast_into!(@nospecialize(dest), @nospecialize(bc::Broadcasted))
         source === nothing || source isa AnyTorchArray || return upload!(dest, source)
         return write!(dest, bc)
     elseif dest isa Wrapped
-        values = broadcast_into!(similar(parent(dest), eltype(dest), size(dest)), bc)
-        unwrap = dest isa Adjoint ? adjoint : transpose
-        inner = parent(dest)
-        inner .= reshape(
-            dest isa ReshapedArray ? values : strided(unwrap(values)),
-            size(inner),
-        )
+        values = broadcast_into!(similar(innermost(dest), eltype(dest), size(dest)), bc)
+        unwrap!(dest, values)
         release!(values)
         return dest
     end
     source === nothing || return copyto!(dest, Array(source))
-    throw(ExchangeError(
-        "cannot broadcast TorchArrays into a $(typeof(dest)), which is in Julia's memory. " *
-            "Make the destination with `similar` or `zero` of a TorchArray, or read `Array(a)`.",
-    ))
+    values = broadcast_into!(similar(longest_in(bc), eltype(dest), size(dest)), bc)
+    copyto!(dest, download(eltype(dest), values))
+    release!(values)
+    return dest
 end
 
 Base.fill!(a::TorchArray, value) = write!(a, convert(eltype(a), value))
 Base.clamp!(a::TorchArray, low, high) = a .= clamp.(a, low, high)
 Base.zero(a::TorchArray) = fill!(similar(a), false)
 Base.copy(a::TorchArray) = computed(a, size(a))
-Base.copy(a::Wrapped) = copy(strided(a))
+Base.copy(a::Union{Reshaped, Reinterpreted}) = copy(strided(a))
+Base.copy(a::Picked) = strided(a)
+
+for W in Flipped
+    @eval Base.copy(a::$W) = copy(strided(a))
+end
 
 function Base.deepcopy_internal(a::TorchArray, copies::IdDict)
     return get!(() -> copy(a), copies, a)::typeof(a)
@@ -196,50 +210,6 @@ end
 function Base.map!(f, dest::TorchArray, a::TorchArray, others::TorchArray...)
     check_sizes(dest, a, others...)
     return broadcast!(f, dest, a, others...)
-end
-
-# Between the host and a device
-
-const HostArray = Union{Array, Handle, ViewOf{Union{Array, Handle}}}
-
-function upload!(dest::TorchArray{T}, source::AbstractArray) where {T}
-    values = source isa TorchArray ?
-        Operand(source) :
-        eltype(source) === T ? source : Array{T}(source)
-    ask_torch(:copy_into, write_now(refuse_if_split(dest, "copy into")), values)
-    return dest
-end
-
-function Base.Array{T, N}(a::TorchArray{S, N}) where {T, S, N}
-    refuse_if_split(a, "copy out")
-    fetch() = ask(:on_host, Operand(a), torch_dtype(S); receive = as_argument, own = true)
-    return with_temporaries(() -> Array{T, N}(fetch()))
-end
-
-Base.Array{T, N}(a::Wrapped) where {T, N} = Array{T, N}(strided(a))
-Base.collect(a::AnyTorchArray) = Array(a)
-
-function Base.copyto!(dest::TorchArray, source::Union{AnyTorchArray, HostArray})
-    length(source) == length(dest) || return copyto!(dest, 1, source, 1, length(source))
-    values = reshape(source isa Wrapped ? strided(source) : source, size(dest))
-    is_near = values isa Wrapped ||
-        values isa TorchArray && place_of(values).device == place_of(dest).device
-    return is_near ? write!(dest, values) : upload!(dest, values)
-end
-
-Base.copyto!(dest::HostArray, source::TorchArray) = copyto!(dest, Array(source))
-
-for (D, S) in ((TorchArray, Union{TorchArray, HostArray}), (HostArray, TorchArray))
-    @eval function Base.copyto!(
-        dest::$D,
-        to::Integer,
-        source::$S,
-        from::Integer,
-        n::Integer,
-    )
-        copyto!(view(dest, to:(to + n - 1)), view(source, from:(from + n - 1)))
-        return dest
-    end
 end
 
 # torch draws them, from a seed that Julia's generator gives.

@@ -71,7 +71,8 @@ function body_for(@nospecialize(f), args::Vector{Any}, @nospecialize(types))
     direct !== nothing && is_ours(direct.method) && return nothing
     found = @something _which(plain; raise = false) throw(MethodError(f, (args...,)))
     (; method, sparams) = found
-    (is_arithmetic(f, args, method) || f === Base.vect) && return nothing
+    has_stand_in = direct !== nothing || f isa Type
+    (has_stand_in && is_arithmetic(f, args, method) || f === Base.vect) && return nothing
     plain === types &&
         Compiler.is_effect_free(infer_effects(f, argument_types)) &&
         return nothing
@@ -93,7 +94,7 @@ is_number(@nospecialize(x)) = x isa Union{Traced, Complex, Rational, AbstractIrr
 
 """
 Whether this is one of Base's functions of numbers. Its method for floats works on their bits, so
-the one for any `Real` stands in. The tests compare the two, for each function that Base exports.
+the one for any `Real` stands in, if there is one. The tests compare the two, for each function that Base exports.
 """
 function is_arithmetic(@nospecialize(f), args::Vector{Any}, method::Method)
     is_bases = f isa Type ?
@@ -240,7 +241,7 @@ function follow_builtin(@nospecialize(f), args::Vector{Any}, locals::Locals)
         name === :(===) && plain_typeof(args[1]) !== plain_typeof(args[2]) && return false
         name === :(===) &&
             throw(ArgumentError("`===` compares bits (use `==`, `isequal` or `isnan`)"))
-        name in CARRIERS || throw(ArgumentError("`$name` needs the bits of an element"))
+        name in CARRIERS || throw(ArgumentError("a kernel lacks the instruction `$name`"))
     end
     return f(args...)
 end

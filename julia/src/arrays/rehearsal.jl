@@ -40,7 +40,7 @@ end
 
 "One that gives the values of `source`, as they will be after the last kernel of `backlog`."
 function program_ahead(backlog::Backlog, @nospecialize(source))
-    reading = Reading(size(source))
+    reading = Reading(size(source), source)
     prod(reading.size) == 0 && return nothing
     node = as_node(element_of(source, reading))
     if !isempty(backlog.queue) && last(backlog.queue) isa Kernel

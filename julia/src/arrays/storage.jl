@@ -23,6 +23,7 @@ Base.@kwdef mutable struct Storage
     needed::Bool = false  # its values must be in memory
     written::Bool = false # a write to it has begun, and does not merely wait
     last_kernel::Int = 0
+    owner::Int = 0 # which of the parameters that a rule has at once it is of, or was made from
 end
 
 function check_live(storage::Storage)

@@ -6,8 +6,8 @@ A torch tensor on any device, the CPU too, as a Julia array whose arithmetic run
 The axes are reversed, and it is held as a handle is. `lend(a)` gives the tensor back, and `Array(a)`
 copies it to the host. Given a handle or a Julia array, it shares that memory.
 
-It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products
-and `randn!`. Reading or writing one element throws, as does whatever is built on that.
+It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products and
+factorisations, and `randn!`. Reading or writing one element throws, as does whatever is built on that.
 
 An array made from it, by `similar`, `copy` or a broadcast, belongs to no scope. Nor does one from
 `deserialize`, which is on the device that it was saved from.
@@ -65,7 +65,7 @@ function from_outline(
     (; array, dtype, itemsize, place, is_watched) = get!(FORMS, (form, widened)) do
         name, device, numbers... = split(chopsuffix(form, " watched"))
         bytes, sharding, held, layout... = parse.(Int, numbers)
-        T = widened && name in ("float16", "bfloat16") ?
+        T = name == "compact" || widened && name in ("float16", "bfloat16") ?
             Float32 :
             julia_eltype(name, tensor)
         N = length(layout) ÷ 2
@@ -98,6 +98,7 @@ check_live(a::TorchArray) = check_live(storage_of(a))
 
 function Operand(a::TorchArray)
     check_live(a)
+    a.ref.narrow !== nothing && storage_of(a).dtype == "compact" && copy_on_write!(a.ref)
     storage_of(a).tensor === nothing || catch_up(lease_of(storage_of(a).tensor))
     offset = has_copy(a.ref) ? a.offset - a.ref.narrow.offset : a.offset
     return Operand(storage_of(a), eltype(a), offset, Int[a.size...], Int[a.strides...])
@@ -124,7 +125,9 @@ function prepare_write(a::Operand)
 end
 
 function to_python(a::TorchArray, how::Outbound)
-    view = to_python(Operand(a), how)
+    operand = Operand(a)
+    has_copy(a.ref) && land_before([operand])
+    view = to_python(operand, how)
     lease = allocate!(storage_of(a))
     return guarded_like(how.graphs ? with_graph(view, lease, false) : view, lease)
 end
@@ -191,7 +194,7 @@ function Base.similar(a::TorchArray, ::Type{T}, size::Dims{N}) where {T, N}
         strides = packed_strides(size, sortperm(collect(a.strides)))
     end
     place = prod(size) == length(a) ? place : Placement(place.device, 0, 0)
-    return new_array(T, size, strides, place)
+    return new_array(T, size, strides, place, storage_of(a).owner)
 end
 
 function new_array(
@@ -199,9 +202,11 @@ function new_array(
     size::Dims{N},
     strides::Dims{N},
     place::Placement,
+    owner::Int = 0,
 ) where {T, N}
     storage = Storage(;
         place,
+        owner,
         itemsize = sizeof(T),
         dtype = torch_dtype(T),
         length = prod(size),
@@ -214,7 +219,7 @@ function new_reference_to(storage::Storage)
     storage.ref = WeakRef(ref)
     backlog === nothing ?
         cross(() -> allocate!(storage); own = true) :
-        push!(backlog.made, storage)
+        (push!(backlog.made, storage); backlog.allocated += storage_bytes(storage))
     return ref
 end
 

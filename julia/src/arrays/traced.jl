@@ -73,14 +73,15 @@ function node_of(x)
     throw(ArgumentError("its result is a $(typeof(x)), which a tensor cannot hold"))
 end
 
-"`node` as a `T`, unless Julia would check each value as it converts."
+"`node` as a `T`. Where Julia checks each value as it converts, so does the kernel."
 function converted(node::Node, @nospecialize(T::DataType))
     S = node.type
     S === T && return node
     node.op === :scalar && return node_of(T(node.value))
+    S <: Real || T <: Complex || throw(ArgumentError("not every $S is a $T"))
     safe = promote_type(S, T) === T && !(S <: Signed && T <: Unsigned) ||
-        real(T) <: AbstractFloat && (S <: Real || T <: Complex)
-    return safe ? Node(:cast, T, node) : throw(ArgumentError("not every $S is a $T"))
+        real(T) <: AbstractFloat
+    return Node(safe ? :cast : :convert, T, node)
 end
 
 "As `converted`, for a conversion that the function did not ask for."
@@ -181,7 +182,7 @@ for (f, _) in COMPARISONS
 end
 
 for f in (:isnan, :isfinite, :isinf, :signbit)
-    @eval Base.$f(x::Traced) = branch(record($(QuoteNode(f)), Bool, x))
+    @eval Base.$f(x::Traced) = branch(record($(QuoteNode(f)), Bool, float(x)))
 end
 
 Base.:/(x::Traced{T}, y::Traced{T}) where {T} = record(:div, float(T), float(x), float(y))
@@ -202,13 +203,13 @@ Base.isequal(x::Traced, y::Traced) = isnan(x) ?
     x == y && signbit(x) == signbit(y)
 Base.isunordered(x::Traced) = isnan(x)
 Base.minmax(x::Traced{T}, y::Traced{T}) where {T} = (min(x, y), max(x, y))
-Base.ispow2(::Traced) = throw(ArgumentError("`ispow2` needs the bits of an element"))
+Base.ispow2(::Traced) = throw(ArgumentError("`ispow2` counts the bits of an element"))
 Base.exp10(x::Traced) = 10^float(x)
 Base.deg2rad(x::Traced{T}) where {T} = x * deg2rad(one(T))
 Base.rad2deg(x::Traced{T}) where {T} = x * rad2deg(one(T))
 rtoldefault(::Type{Traced{T}}) where {T} = rtoldefault(T)
 
 # torch's sign of NaN is 0, and Julia's `false` times NaN is too.
-Base.sign(x::Traced{T}) where {T} = abs(x) > 0 ? record(:sign, T, x) : x
+Base.sign(x::Traced{T}) where {T} = T <: Integer || abs(x) > 0 ? record(:sign, T, x) : x
 Base.:*(keep::Bool, x::Traced) = keep ? x : copysign(zero(x), x)
 Base.:*(x::Traced, keep::Bool) = keep * x

@@ -19,17 +19,16 @@ function Base.reshape(a::TorchArray, size::Dims)
 end
 
 function Base.view(a::TorchArray, indices...)
-    chosen = to_indices(a, indices)
-    if !all(i -> i isa Integer || i isa AbstractRange{<:Integer} && step(i) > 0, chosen)
-        throw(untraceable("be indexed by anything but integers, colons and rising ranges"))
-    end
+    chosen = to_indices(a, map(i -> i isa AnyTorchArray ? Array(i) : i, indices))
     checkbounds(a, chosen...)
+    is_rising(i) = i isa Integer || i isa AbstractRange{<:Integer} && step(i) > 0
     if length(chosen) == 1 && ndims(a) != 1
-        is_packed(a.size, a.strides) && return view(vec(a), only(chosen))
+        is_packed(a.size, a.strides) && return view(vec(a), linear(a, only(chosen)))
         throw(untraceable(
             "take one index for all its axes unless it is packed, as a `copy` is",
         ))
     end
+    all(is_rising, chosen) || return picked(a, chosen)
     size = Tuple(length(i) for i in chosen if !(i isa Integer))
     size == a.size && return a
     refuse_if_split(a, "take a view of")
@@ -38,6 +37,25 @@ function Base.view(a::TorchArray, indices...)
     start = prod(size) == 0 ? 0 : sum(map((i, s) -> (first(i) - 1) * s, chosen, steps))
     return restrided(a, a.offset + start, size, strides)
 end
+
+linear(a::TorchArray, index) = eltype(index) <: CartesianIndex ?
+    LinearIndices(a)[collect(index)] :
+    index
+
+"Falling ranges, masks and lists. As lists, they keep Base from taking the view for a strided one."
+function picked(a::TorchArray, indices::Tuple)
+    refuse_if_split(a, "take a view of")
+    length(indices) == ndims(a) && all(i -> eltype(i) <: Integer, indices) ||
+        throw(untraceable("be indexed by anything but one list or range for each axis"))
+    return SubArray(a, map(i -> i isa Integer ? Int(i) : Int.(collect(i)), indices))
+end
+
+function Base.reverse(a::TorchArray; dims = :)
+    is_reversed(axis) = dims === (:) || axis in dims
+    return a[(is_reversed(i) ? (n:-1:1) : (:) for (i, n) in enumerate(size(a)))...]
+end
+
+Base.reverse(a::TorchArray{<:Any, 1}; dims = :) = a[end:-1:1]
 
 function Base.PermutedDimsArray(a::TorchArray, order)
     length(order) == ndims(a) && isperm(order) ||
@@ -50,34 +68,9 @@ Base.permutedims(a::TorchArray, order) = copy(PermutedDimsArray(a, order))
 Base.transpose(a::TorchArray{<:Any, 2}) = PermutedDimsArray(a, (2, 1))
 Base.adjoint(a::TorchArray{<:Real, 2}) = transpose(a)
 
-"What Base wraps because no strides describe it, or because a row is no matrix."
-const Wrapped = Union{
-    Adjoint{<:Any, <:TorchArray},
-    Transpose{<:Any, <:TorchArray},
-    ReshapedArray{<:Any, <:Any, <:TorchArray},
-}
-
-const AnyTorchArray = Union{TorchArray, Wrapped}
-
-"The values of `a` as a `TorchArray`, which may be a copy."
-strided(a::TorchArray) = a
-
-function strided(a::ReshapedArray)
-    flat = similar(parent(a), length(a))
-    reshape(flat, size(parent(a))) .= parent(a)
-    return reshape(flat, size(a))
-end
-
-function strided(a::Union{Adjoint, Transpose})
-    inner = a isa Adjoint && eltype(a) <: Complex ? conj.(parent(a)) : parent(a)
-    ndims(inner) == 2 && return transpose(inner)
-    refuse_if_split(inner, "transpose")
-    return restrided(inner, inner.offset, size(a), (1, only(inner.strides)))
-end
-
 # Indexing
 
-is_scalar(a::TorchArray, indices) = all(i -> i isa Integer, to_indices(a, indices))
+is_scalar(indices::Tuple) = all(i -> i isa Union{Integer, CartesianIndex}, indices)
 
 function refuse_scalar(a::TorchArray)
     throw(untraceable(
@@ -87,13 +80,15 @@ function refuse_scalar(a::TorchArray)
 end
 
 function Base.getindex(a::TorchArray, indices...)
-    return is_scalar(a, indices) ? refuse_scalar(a) : copy(view(a, indices...))
+    is_scalar(indices) && refuse_scalar(a)
+    is_linear = length(indices) == 1 && !is_packed(a.size, a.strides) && ndims(a) > 1
+    return copy(view(is_linear ? strided(vec(a)) : a, indices...))
 end
 
 function Base.setindex!(a::TorchArray, values, indices...)
-    is_scalar(a, indices) && refuse_scalar(a)
+    is_scalar(indices) && refuse_scalar(a)
     part = view(a, indices...)
     setindex_shape_check(values, size(part)...)
-    copyto!(part, values)
+    part .= reshape(values isa Wrapped ? strided(values) : values, size(part))
     return a
 end

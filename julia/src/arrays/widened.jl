@@ -1,8 +1,9 @@
-# Half-precision tensors that a rule reads and writes as Float32.
+# Half-precision and compact tensors, which a rule reads and writes as Float32.
 #
 # On the host a rule gets a Float32 copy, and the weights are rounded once, after it returns. To give
 # the same result, the first write here moves the array to a Float32 storage. As a rule that storage is
-# written and read in one kernel, and so is never allocated.
+# written and read in one kernel, and so is never allocated. A compact array moves at its first use of any
+# kind, since a kernel can load and store it only whole. See `pybridge/_kernels/compact.py`.
 
 "Make writes to `a` and its views keep all of Float32's bits, until `write_back!` or `discard!`."
 function keep_wide!(a::TorchArray)
@@ -22,7 +23,8 @@ function copy_on_write!(ref::StorageRef)
     (narrow === nothing || has_copy(ref)) && return nothing
     check_live(narrow.storage)
     length = 1 + sum((narrow.size .- 1) .* narrow.strides)
-    ref.storage = Storage(; narrow.storage.place, itemsize = 4, dtype = "float32", length)
+    (; place, owner) = narrow.storage
+    ref.storage = Storage(; place, owner, itemsize = 4, dtype = "float32", length)
     return postpone_copy!(wide_operand(ref), narrow)
 end
 
@@ -34,10 +36,19 @@ function postpone_copy!(target::Operand, source::Operand)
     )
 end
 
-"Round what was written to `a` into its tensor."
+"Round what was written to `a` into its tensor, in the last kernel that used it if that still waits."
 function write_back!(a::TorchArray)
-    has_copy(a.ref) && postpone_copy!(prepare_write(a.ref.narrow), wide_operand(a.ref))
-    return nothing
+    has_copy(a.ref) || return nothing
+    target, source, backlog = prepare_write(a.ref.narrow),
+        wide_operand(a.ref),
+        own_backlog()
+    last_use = (; number = source.storage.last_kernel)
+    found = searchsorted(backlog.queue, last_use; by = entry -> entry.number)
+    kernel = isempty(found) ? nothing : backlog.queue[first(found)]
+    kernel isa Kernel && can_join(kernel, target, [source]) ||
+        return postpone_copy!(target, source)
+    load = input(:load, Float32, source)
+    return join_kernel!(backlog, kernel, target, load, [load])
 end
 
 "Let go of the Float32 storage of `a`, if it has one."

@@ -26,7 +26,7 @@ const PYTHON_SERVES = Symbol.(split(
     staged_lists fetch_staged write_staged store_state form_units outlines store_resident
     note_progress reserve_state check_room back_up
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
-    run_kernels reduce_kernel norm_kernels
+    take_into put_into compute_into run_kernels reduce_kernel norm_kernels
     Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward
     """,
 ))

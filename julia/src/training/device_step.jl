@@ -47,7 +47,14 @@ end
 "Each of `units` is an update, and whether it negates the gradient. Say whether the step was made."
 function step_units!(step::DeviceStep, units::Vector)
     function trace_all!(step, backlog)
-        foreach(unit -> trace_one!(first(unit), step, backlog, last(unit)), units)
+        if !isempty(units) && first(first(units)) isa RoleUpdate{<:Together}
+            trace_together!(first(units)..., step, backlog, length(units))
+        else
+            for (update!, negated) in units
+                trace_one!(update!, negated, step, backlog)
+                drop_landed!(backlog)
+            end
+        end
         step.is_trial && forbid_allocation!(step, backlog)
         return step.is_traced = true
     end
@@ -103,22 +110,29 @@ end
 
 as_results(list) = map_items(as_result, list)
 
-# Not inlined, so that no array of the rule's stays on the stack.
-@noinline function trace_one!(
-    @nospecialize(update!),
-    step::DeviceStep,
-    backlog::Backlog,
-    negated::Bool,
-)
-    unit = length(step.inputs)
+"What a rule is called on. `received` is the flat state."
+struct Unit
+    number::Int
+    x::TorchArray
+    dx::TorchArray
+    received::RuleState
+end
+
+"Kernels join only within one `owner`, or a group's would make a new program for each count."
+function begin_unit!(step::DeviceStep, negated::Bool, owner::Int = 0)
+    number = length(step.inputs)
     items = ask(
         :outlines,
         step.resident,
-        unit;
+        number;
         receive = as_results,
         landing = true,
     )::Vector{Any}
-    array(wide) = keep_wide!(from_outline(ntuple(_ -> popfirst!(items), 4)..., wide))
+    function array(wide)
+        a = from_outline(ntuple(_ -> popfirst!(items), 4)..., wide)
+        storage_of(a).owner = owner
+        return keep_wide!(a)
+    end
     x, dx, received = array(step.widens), array(step.widens), RuleState()
     inputs = last(push!(step.inputs, [storage_of(x)]))
     while !isempty(items)
@@ -126,37 +140,84 @@ as_results(list) = map_items(as_result, list)
         received[key] = is_array ? array(false) : popfirst!(items)
         is_array && push!(inputs, storage_of(received[key]))
     end
-    negated && (dx = similar(dx) .= .-dx)
+    return Unit(number, x, negated ? similar(dx) .= .-dx : dx, received)
+end
+
+function discard!(unit::Unit)
+    discard!(unit.x)
+    discard!(unit.dx)
+    return foreach(value -> value isa TorchArray && discard!(value), values(unit.received))
+end
+
+# Not inlined, so that no array of the rule's stays on the stack.
+@noinline function trace_one!(
+    @nospecialize(update!),
+    negated::Bool,
+    step::DeviceStep,
+    backlog::Backlog,
+)
+    unit = begin_unit!(step, negated)
+    (; x, dx) = unit
     try
-        if get!(() -> keeps_state(update!, x, dx), step.stateful, typeof(x))
-            changed, removed = state_changes(update!, x, dx, received)
-            map!(for_storing, values(changed))
-        else
-            update!(x, dx, nothing)
-            changed, removed = RuleState(), Any[]
-        end
-        write_back!(x)
-        end_unit!(step, backlog, unit, changed, removed)
+        is_stateful = get!(() -> keeps_state(update!, x, dx), step.stateful, typeof(x))
+        state = nested_state(unit.received)
+        update!(x, dx, is_stateful ? state : nothing)
+        end_unit!(step, backlog, unit, changes_of(unit, state)...)
     finally
-        discard!(x)
-        discard!(dx)
+        discard!(unit)
     end
     return nothing
+end
+
+@noinline function trace_together!(
+    @nospecialize(update!),
+    negated::Bool,
+    step::DeviceStep,
+    backlog::Backlog,
+    count::Int,
+)
+    units = Unit[begin_unit!(step, negated, owner) for owner in 1:count]
+    step.stateful[Together] = true
+    try
+        states = [nested_state(unit.received) for unit in units]
+        update!(
+            AbstractArray[u.x for u in units],
+            AbstractArray[u.dx for u in units],
+            states,
+        )
+        for (unit, changes) in zip(units, map(changes_of, units, states))
+            end_unit!(step, backlog, unit, changes...)
+        end
+    finally
+        foreach(discard!, units)
+    end
+    return nothing
+end
+
+function changes_of(unit::Unit, state::RuleState)
+    changed, removed = state_changes(state, unit.received)
+    map!(for_storing, values(changed))
+    return changed, removed
 end
 
 function end_unit!(
     step::DeviceStep,
     backlog::Backlog,
-    unit::Int,
+    unit::Unit,
     changed::RuleState,
     removed::Vector{Any},
 )
+    write_back!(unit.x)
+    for (key, value) in unit.received
+        value isa TorchArray && !haskey(changed, key) && key ∉ removed && write_back!(value)
+    end
+    number = unit.number
     any(value -> value isa Union{Operand, Array}, values(changed)) &&
-        push!(step.unreserved, unit => changed)
+        push!(step.unreserved, number => changed)
     storages = Storage[value.storage for value in values(changed) if value isa Operand]
     return afterwards!(backlog, storages) do
         isempty(changed) && isempty(removed) ||
-            ask(:store_resident, step.resident, unit, changed, removed)
+            ask(:store_resident, step.resident, number, changed, removed)
         step.done += 1
     end
 end

@@ -1,10 +1,12 @@
 # A step of `pybridge.JuliaOptimizer`: one call from Python for all of its parameters.
 
 "What Python must know of `rule`, and its two steps and its checkpoint check."
-function update_rule(@nospecialize(given), names::Tuple)
+function update_rule(@nospecialize(given), names::Tuple, role::String)
     value = julia_value(given, "the rule")
-    rule, wrap = value isa NoGil ? (value.f, nogil) : (value, identity)
-    check_rule(rule, names)
+    plain, wrap = value isa NoGil ? (value.f, nogil) : (value, identity)
+    role == "each" && check_rule(plain)
+    rule = in_role(plain, role)
+    check_options(rule, names, option_names(rule))
     # From a Julia program, Ctrl-C is Julia's. Python's side holds back Python's signals.
     step = (args...) -> disable_sigint(() -> step_all!(rule, wrap, args...))
     on_device = (args...) -> disable_sigint(() -> step_on_device!(rule, args...))
@@ -40,9 +42,9 @@ Base.@kwdef mutable struct Step
     const gradients::Object
     const states::Object
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
-    const only_starts::Bool
+    const is_direct::Bool # whether a parameter may be borrowed with no `fetch`
     position::Int = 0 # of the parameter in hand
-    entered::Int = 0  # the last that the rule was given
+    entered::Int = 0 # the last that the rule was given
     done::Int = 0
     stored::Int = 0 # bytes of new state so far
     swept::Int = 0 # of those, up to the last full collection
@@ -62,14 +64,15 @@ function step_all!(
     only_starts::Bool,
     is_part::Bool,
 )
-    parameters, gradients, states = ask(:staged_lists, staging; quiet = true)
-    step = Step(; staging, parameters, gradients, states, only_starts)
+    parameters, gradients, states, is_direct = ask(:staged_lists, staging; quiet = true)
+    step = Step(; staging, parameters, gradients, states, is_direct)
+    take_step! = rule isa Together ? step_together! : step_group!
     # All before the first write, so that a wrong option changes nothing.
     updates = [wrap(group_update(rule, options, only_starts)) for (options, _) in groups]
     try
         for (update!, (options, count)) in zip(updates, groups)
             negated = is_negated(options)
-            with_temporaries(() -> step_group!(Ref(update!), step, count, negated))
+            with_temporaries(() -> take_step!(Ref(update!), step, count, negated))
         end
     finally
         torn = Any[step.done:(step.entered - 1)...]
@@ -86,19 +89,12 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
         i = step.position += 1
         pair = guarded() do
             end_leases!(scope)
-            negated || step.only_starts ?
+            negated || !step.is_direct ?
                 nothing :
                 borrow_briefly(step.parameters, step.gradients, i, scope)
         end
         if pair === nothing
-            x, dx, dtype = ask(
-                :fetch_staged,
-                step.staging,
-                i - 1,
-                negated;
-                receive = as_argument,
-                quiet = true,
-            )
+            x, dx, dtype = fetch_staged(step, i, negated)
             task_local_storage(:PyBridge_stored, x => dtype) do
                 step_one!(update[], step, x, dx)
             end
@@ -109,6 +105,37 @@ function step_group!(update::Ref, step::Step, count::Int, negated::Bool)
         step.done = i
         step.garbage >= 8MIB && collect_copied!(step)
     end
+    return nothing
+end
+
+function fetch_staged(step::Step, i::Int, negated::Bool)
+    return ask(
+        :fetch_staged,
+        step.staging,
+        i - 1,
+        negated;
+        receive = as_argument,
+        quiet = true,
+    )
+end
+
+"Only one group has parameters."
+function step_together!(update::Ref, step::Step, count::Int, negated::Bool)
+    count == 0 && return nothing
+    fetched = [fetch_staged(step, i, negated) for i in 1:count]
+    received = [RuleState(list_item(step.states, i)) for i in 1:count]
+    states = map(nested_state, received)
+    step.entered = count
+    update[](
+        AbstractArray[first.(fetched)...],
+        AbstractArray[getindex.(fetched, 2)...],
+        states,
+    )
+    changes = map(state_changes, states, received)
+    # A new entry may be another parameter's old one, so all are copied before any is rounded.
+    foreach(i -> store_state(step, i, received[i], changes[i]...), 1:count)
+    foreach(i -> ask(:write_staged, step.staging, i - 1; quiet = true), 1:count)
+    step.done = count
     return nothing
 end
 
@@ -138,15 +165,20 @@ function step_one!(update!, step::Step, x, dx)
     step.entered = step.position
     is_stateful || return update!(x, dx, nothing)
     received = RuleState(list_item(step.states, step.position))
-    state, removed = state_changes(update!, x, dx, received)
-    for value in values(state)
+    state = nested_state(received)
+    update!(x, dx, state)
+    return store_state(step, step.position, received, state_changes(state, received)...)
+end
+
+function store_state(step::Step, i::Int, received::RuleState, changed::RuleState, removed)
+    for value in values(changed)
         # After the first step, a new array is ordinary garbage, which Julia sees for itself.
         isempty(received) &&
             value isa AbstractArray &&
             (step.garbage += length(value) * sizeof(eltype(value)))
     end
-    isempty(state) && isempty(removed) ||
-        ask(:store_state, step.staging, step.position - 1, state, removed; quiet = true)
+    isempty(changed) && isempty(removed) ||
+        ask(:store_state, step.staging, i - 1, changed, removed; quiet = true)
     return nothing
 end
 

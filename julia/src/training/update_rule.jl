@@ -1,8 +1,6 @@
 # The rules of `pybridge.JuliaOptimizer`. The state lives in torch tensors, and each update
 # borrows it. A plain function is a rule; the Optimisers extension adds methods for its own.
 
-const RuleState = Dict{String, Any}
-
 "What a checkpoint calls `rule`."
 rule_name(@nospecialize(rule)) = "function"
 
@@ -79,22 +77,23 @@ function (update::FunctionUpdate)(x, dx, state)
     result = state === nothing ?
         update.rule(x, dx; update.keywords...) :
         update.rule(x, dx, state; update.keywords...)
-    result === nothing || result === x || check_in_place(result, x, dx, state)
+    result === nothing || result === x || check_in_place(result, x, (dx, state))
     return nothing
 end
 
 "New weights would be lost, whether they come alone or, as from `Optimisers.update`, with others."
-function check_in_place(@nospecialize(result), x, dx, state)
-    alike = reachable(
-        value -> value isa AbstractArray{<:Number},
-        result;
-        inside = iscontainer,
-    )
-    filter!(array -> size(array) == size(x), alike)
-    known = Any[dx]
-    state === nothing || append!(known, values(state))
-    any(array -> array === x, alike) && return nothing
-    all(array -> any(other -> other === array, known), alike) && return nothing
+function check_in_place(
+    @nospecialize(result),
+    @nospecialize(weights),
+    @nospecialize(others),
+)
+    arrays(root) = reachable(x -> x isa AbstractArray{<:Number}, root; inside = iscontainer)
+    is_among(list) = array -> any(other -> other === array, list)
+    alike = arrays(result)
+    isempty(alike) && return nothing
+    xs = arrays(weights)
+    filter!(array -> any(x -> size(array) == size(x), xs), alike)
+    (any(is_among(xs), alike) || all(is_among(arrays(others)), alike)) && return nothing
     throw(ArgumentError(
         "the rule returned a new array, which would be lost. " *
             "Update in place, as in `x .-= lr .* dx`, and return `x` or `nothing`.",
@@ -109,14 +108,14 @@ function check_options(@nospecialize(rule), required::Tuple, names::Vector{Strin
     throw(ArgumentError("the rule has no option `$name`. Leave it out, or $cure."))
 end
 
-function check_rule(@nospecialize(rule), names::Tuple)
+function check_rule(@nospecialize(rule))
     if rule isa Type || rule_name(rule) == "function" && isempty(methods(rule))
         throw(ArgumentError(
             "$(describe(rule)) is not a rule. Pass a function, or an Optimisers.jl rule " *
                 "with its parentheses, such as `Adam()`.",
         ))
     end
-    return check_options(rule, names, option_names(rule))
+    return nothing
 end
 
 "`group` is what `Options.for_rule` in `pybridge/_optimizer/options.py` gives."
@@ -133,36 +132,3 @@ end
 
 "Whether the rule gets the negated gradient."
 is_negated(group::Tuple) = last(group)::Bool
-
-"The entries that `update!` sets in a copy of the state `received`, and the keys that it removes."
-function state_changes(
-    @nospecialize(update!),
-    @nospecialize(x),
-    @nospecialize(dx),
-    received::RuleState,
-)
-    state = copy(received)
-    update!(x, dx, state)
-    removed = Any[key for key in keys(received) if !haskey(state, key)]
-    filter!(entry -> last(entry) !== get(received, first(entry), missing), state)
-    foreach(entry -> check_storable(entry...), state)
-    map!(plain_number, values(state))
-    return state, removed
-end
-
-"A real number of a type that Python lacks, such as BFloat16, would be opaque in a checkpoint."
-plain_number(@nospecialize(value)) = value
-plain_number(value::Real) = value isa Union{Integer, IEEEFloat} ? value : Float64(value)
-plain_number(values::Tuple) = map(plain_number, values)
-
-function check_storable(key::String, @nospecialize(value))
-    storable = value isa AbstractArray ?
-        is_tensor_eltype(eltype(value)) :
-        value isa Union{Nothing, String} ||
-            value isa Number && is_tensor_eltype(typeof(value))
-    storable && return nothing
-    throw(ArgumentError(
-        "the state's entry \"$key\" is a $(typeof(value)), which a checkpoint cannot hold. " *
-            "Keep numeric arrays, numbers, strings and `nothing` there, each under its own key.",
-    ))
-end

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from pybridge._kernels.compact import Compact
 from pybridge._memory.moving import is_dense, reach
 
 _NUMBERS = (int, float, bool, complex, str, type(None))
@@ -12,18 +13,21 @@ _NUMBERS = (int, float, bool, complex, str, type(None))
 class Bundle:
     """`members` are contiguous, of one dtype and device, and share no memory."""
 
-    def __init__(self, members: list[torch.Tensor]) -> None:
+    def __init__(self, members: list[Any]) -> None:
         self.members = members
-        self.lengths = list(map(torch.Tensor.numel, members))
+        self.lengths = [x.numel() for x in members]
 
 
 def kinds_of(parameters: list[Any], gradients: list[Any], states: list[Any]) -> dict[int, Any]:
     """By index, for those that can be bundled, what they must have in common."""
     kinds, spans, odd = {}, [], set[int]()
     for i, (weights, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
-        shape, device = weights.shape, weights.device
+        shape, device = gradient.shape, weights.device
         kind = [device, len(shape), *state]
         for value in (weights, gradient, *state.values()):
+            if type(value) is Compact:
+                kind.append(value.extra.dtype)
+                value = value.main
             if type(value) in _NUMBERS:
                 kind.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
             elif isinstance(value, torch.Tensor) and is_dense(value) and (at := value.data_ptr()):
@@ -50,7 +54,7 @@ def is_empty(loop: list[Any]) -> bool:
     return not loop[0] or (type(loop[0]) is tuple and 0 in loop[0])
 
 
-def loops_of(loop: list[Any]) -> list[list[torch.Tensor]]:
+def loops_of(loop: list[Any]) -> list[list[Any]]:
     """The operands for each member, or just the one list of them if there is no bundle.
 
     `loop` is from `loop_of` in `program.jl`.
@@ -63,7 +67,7 @@ def loops_of(loop: list[Any]) -> list[list[torch.Tensor]]:
         return [[x.as_strided(shape, (1,), at) for x, at in zip(blocks, loop[2::2], strict=True)]]
     bundle = next(block for block in blocks if isinstance(block, Bundle))
     columns = [
-        list(map(torch.flatten, block.members))
+        [x.flatten() for x in block.members]
         if isinstance(block, Bundle)
         else block.split(bundle.lengths)  # an array that the rule made
         for block in blocks

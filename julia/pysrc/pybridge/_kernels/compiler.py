@@ -21,17 +21,22 @@ _last = threading.local()  # its `launch` is the kernel that has just run, with 
 
 
 class Compiled:
-    """For operands of fixed types and alignments. A call says whether it ran.
+    """For operands of fixed types and alignments, and rows of a fixed `width` if they have rows.
+
+    A call says whether it ran.
 
     Finding the kernel by torch's guards costs more than running it on a small tensor. They can
     depend only on the length, so they are asked once for each.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], width: int = 0) -> None:
         def fused(operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
             # Where the compiler is turned off, this would otherwise make whole-size temporaries.
             if not torch.compiler.is_compiling():
                 return False
+            for x in operands if width else ():
+                if x.shape[1] != 1 and x.shape[1] != width:  # which makes it a constant
+                    return False
             function(operands, scalars)
             return True
 

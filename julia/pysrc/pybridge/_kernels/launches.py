@@ -4,6 +4,7 @@ What is not compiled runs on a piece at a time, so that no temporary is as large
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +12,13 @@ from typing import Any
 import torch
 
 from pybridge import _torch_private as private
-from pybridge._kernels import shards
-from pybridge._kernels.bundles import is_empty, loops_of
-from pybridge._kernels.programs import HOST, Program, is_flat, program_for
+from pybridge._exchange.exceptions import Refusal
+from pybridge._kernels import coding
+from pybridge._kernels.bundles import loops_of
+from pybridge._kernels.coding import Operands
+from pybridge._kernels.compact import Compact
+from pybridge._kernels.integers import FAULT
+from pybridge._kernels.programs import HOST, Program, program_for
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
 FUSE_FROM = 3  # operations
@@ -21,8 +26,7 @@ _LARGE_UPDATE = 2**20  # elements. It will be repeated, so even one operation re
 _PIECES, _SMALLEST_PIECE = 256, 2**15
 _SCRATCH = 40  # bytes for each element of a piece: five Float64 values at once
 _PACK_UP_TO = 2**12  # elements; copying so few costs less than a call of their own
-
-Operands = list[torch.Tensor]
+_COPY = "load float32 1\nstore - 0 0"
 
 
 def scratch_bytes(lengths: list[int]) -> int:
@@ -30,59 +34,152 @@ def scratch_bytes(lengths: list[int]) -> int:
     return _SCRATCH * max(min(sum(lengths), _SMALLEST_PIECE), max(lengths) // _PIECES)
 
 
-def _pieces(operands: Operands, most: int = 0) -> Iterator[Operands]:
+def pieces(operands: Operands, most: int = 0, *, whole_rows: bool = False) -> Iterator[Operands]:
     shape = operands[0].shape
     most = most or max(_SMALLEST_PIECE, shape.numel() // _PIECES)
     if shape.numel() <= most:
         yield operands
-    elif (row := math.prod(shape[1:])) > most:
+    elif (row := math.prod(shape[1:])) > most and not whole_rows:
         for i in range(shape[0]):
-            yield from _pieces([x[i] for x in operands], most)
+            yield from pieces([x[i] for x in operands], most)
     else:
-        yield from map(list, zip(*(x.split(most // row) for x in operands), strict=True))
+        yield from map(list, zip(*(x.split(most // row or 1) for x in operands), strict=True))
+
+
+class Faults:
+    """A flag on each device, which kernels set where Julia would throw. Reading it is a wait."""
+
+    def __init__(self) -> None:
+        self._flags: dict[torch.device, torch.Tensor] = {}
+
+    def flag_for(self, program: Program) -> list[torch.Tensor]:
+        if not program.may_fault:
+            return []
+        if program.device not in self._flags:
+            self._flags[program.device] = torch.zeros((), dtype=torch.bool, device=program.device)
+        return [self._flags[program.device]]
+
+    def check(self) -> None:
+        if any(not flag.is_meta and flag.item() for flag in self._flags.values()):
+            raise Refusal(FAULT)
+
+
+class _Call:
+    """What one call from Julia runs, and what is left to do once it has."""
+
+    def __init__(self, is_update: bool) -> None:
+        self._is_update = is_update
+        self._runs: dict[Program, list[tuple[list[Any], list[Operands]]]] = {}
+        self._padded: list[tuple[torch.Tensor, torch.Tensor]] = []  # originals, and their copies
+        self._faults = Faults()
+
+    def add(self, text: str, scalars: list[Any], members: list[list[Any]]) -> None:
+        device = members[0][0].device
+        if Compact not in map(type, itertools.chain(*members)):
+            self._runs.setdefault(program_for(text, device, scalars), []).append((scalars, members))
+            return
+        alike: dict[tuple[Program, float, int], list[Operands]] = {}
+        for operands in members:
+            compact = [x for x in operands if type(x) is Compact]
+            if not compact:
+                self.add(text, scalars, [operands])
+            elif not coding.is_direct(operands):
+                self._run_decoded(text, scalars, operands)
+            else:
+                program = program_for(text, device, scalars, coding.codes_of(operands))
+                kind = program, compact[0].threshold, max(x.block for x in compact)
+                for parts, originals in coding.spread(operands):
+                    alike.setdefault(kind, []).append(parts)
+                    if originals:
+                        self._padded += ((originals[i], parts[i]) for i in program.written)
+        for (program, threshold, _), some in alike.items():
+            self._runs.setdefault(program, []).append(([*scalars, threshold], some))
+
+    def _run_decoded(self, text: str, scalars: list[Any], operands: list[Any]) -> None:
+        copies = {i: decoded(x) for i, x in enumerate(operands) if type(x) is Compact}
+        plain = [laid_out(copies[i], x) if i in copies else x for i, x in enumerate(operands)]
+        call = _Call(self._is_update)
+        call.add(text, scalars, [plain])
+        call.run()
+        for i in copies.keys() & program_for(text, plain[0].device, scalars).written:
+            encode(operands[i], copies[i])
+
+    def run(self) -> None:
+        for program, runs in self._runs.items():
+            fuses = self._pays_to_fuse(program, [x for _, members in runs for x in members])
+            for scalars, members in runs:
+                _run(program, scalars, self._faults.flag_for(program), members, fuses)
+        for original, copy in self._padded:
+            original.copy_(copy[:, : original.numel()])
+        self._faults.check()
+
+    def _pays_to_fuse(self, program: Program, members: list[Operands]) -> bool:
+        """By this call alone, and not by what is already compiled.
+
+        The two ways round differently, and a run that is resumed must choose as the first one did.
+        """
+        if program.arithmetic < FUSE_FROM and not (
+            self._is_update
+            and program.arithmetic
+            and sum(x[0].numel() for x in members) >= _LARGE_UPDATE
+        ):
+            return False
+        is_large = (program.is_flat(x, COMPILE_FROM) for x in members)
+        return program.device.type != "cpu" or any(is_large)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 @torch.no_grad()
 def run_kernels(jobs: list[tuple[str, list[Any], list[Any]]], is_update: bool) -> None:
     """Each job has a program's text, its scalars and its loops. No two loops share memory."""
-    by_program: dict[Program, list[tuple[list[Any], list[Operands]]]] = {}
+    call = _Call(is_update)
     for text, scalars, loops in jobs:
-        members = [operands for loop in loops for operands in loops_of(loop)]
-        program = program_for(text, members[0][0].device, scalars)
-        by_program.setdefault(program, []).append((scalars, members))
-    for program, runs in by_program.items():
-        fuses = _pays_to_fuse(program, [x for _, members in runs for x in members], is_update)
-        for scalars, members in runs:
-            _run(program, scalars, members, fuses)
+        call.add(text, scalars, [operands for loop in loops for operands in loops_of(loop)])
+    call.run()
 
 
-def _pays_to_fuse(program: Program, members: list[Operands], is_update: bool) -> bool:
-    """By this call alone, and not by what is already compiled.
-
-    The two ways round differently, and a run that is resumed must choose as the first one did.
-    """
-    if program.arithmetic < FUSE_FROM and not (
-        is_update and program.arithmetic and sum(x[0].numel() for x in members) >= _LARGE_UPDATE
-    ):
-        return False
-    return program.device.type != "cpu" or any(is_flat(x, COMPILE_FROM) for x in members)
+def _copy(target: Any, source: Any) -> None:
+    call = _Call(is_update=False)
+    call.add(_COPY, [], [[target, source]])
+    call.run()
 
 
-def _run(program: Program, scalars: list[Any], members: list[Operands], fuses: bool) -> None:
+def decoded(source: Compact) -> torch.Tensor:
+    """Its values, in a new float32 tensor."""
+    with torch.inference_mode(False):
+        values = source.main.new_empty(source.main.shape, dtype=torch.float32)
+    _copy(values.view(-1), Compact(source.main.contiguous(), source.extra))
+    return values
+
+
+def encode(target: Compact, values: torch.Tensor) -> None:
+    packed = target.main.contiguous()
+    _copy(Compact(packed, target.extra, target.threshold), values.contiguous().view(-1))
+    if packed is not target.main:
+        target.main.copy_(packed)
+
+
+def laid_out(values: torch.Tensor, source: Compact) -> torch.Tensor:
+    """The `decoded` values of `source`, as its loop reads them."""
+    return values.as_strided(*source.layout) if source.layout else values.view(-1)
+
+
+def _run(
+    program: Program, scalars: list[Any], flag: Operands, members: list[Operands], fuses: bool
+) -> None:
     # A scalar on the host becomes an argument of a device's compiled kernel, with no copy.
-    on = functools.cache(functools.partial(program.scalars, scalars))
+    on = functools.cache(lambda device: program.scalars(scalars, device) + flag)
 
     def launch(operands: Operands) -> None:
         if not (fuses and program.run_fused(operands, on(HOST))):
-            for piece in _pieces(operands):
+            for piece in pieces(operands, whole_rows=program.has_blocks):
                 program.eager(piece, on(program.device))
 
     packs: list[list[Operands]] = []
     room = -1
     for operands in members:
         count = operands[0].numel()
-        if count > _PACK_UP_TO or operands[0].ndim != 1:
+        if count > _PACK_UP_TO or operands[0].ndim != 1 + program.has_blocks:
             launch(operands)
             continue
         if count > room:
@@ -95,52 +192,7 @@ def _run(program: Program, scalars: list[Any], members: list[Operands], fuses: b
             launch(pack[0])
             continue
         columns = list(zip(*pack, strict=True))
-        packed, lengths = list(map(torch.cat, columns)), [x.numel() for x in columns[0]]
+        packed, lengths = list(map(torch.cat, columns)), [x.shape[0] for x in columns[0]]
         launch(packed)
         for i in program.written:
             private.copy_each(columns[i], packed[i].split_with_sizes(lengths))
-
-
-def _values(text: str, scalars: list[Any], loop: list[Any]) -> Iterator[torch.Tensor]:
-    """A program's, a piece at a time."""
-    [operands] = loops_of(loop)
-    program = program_for(text, operands[0].device, scalars)
-    if is_empty(loop):  # this rank's shard, which has only to give a result of the right type
-        operands = [x.new_ones(1) for x in operands]
-    inputs = program.scalars(scalars, program.device)
-    # With nothing to compute there is no temporary. The CPU's sums are more exact in pieces.
-    load, *rest = program.lines
-    is_whole = len(rest) == 1 and getattr(torch, load.dtype) == operands[0].dtype
-    for piece in [operands] if is_whole and not operands[0].is_cpu else _pieces(operands):
-        yield program.eager(piece, inputs).expand(piece[0].shape)
-
-
-def _reduced(reduce: Any, values: Iterator[torch.Tensor]) -> torch.Tensor:
-    partials = list(map(reduce, values))
-    total: torch.Tensor = reduce(torch.stack(partials)) if partials[1:] else partials[0]
-    return total
-
-
-def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, number: int) -> Any:
-    """torch's function `name` of all the program's values, over the ranks of sharding `number`."""
-    reduce = getattr(torch, name)
-    total = _reduced(reduce, _values(text, scalars, loop))
-    if number:
-        rows = shards.gathered(torch.stack([total, torch.full_like(total, is_empty(loop))]), number)
-        total = reduce(rows[rows[:, 1] == 0, 0])
-    return total.item()
-
-
-def norm_kernels(jobs: list[tuple[str, list[Any], list[Any], float, int]]) -> tuple[float, ...]:
-    """The p-norm of each program's values, with one wait for each device."""
-    norms: dict[torch.device, dict[int, torch.Tensor]] = {}
-    for place, (text, scalars, loop, p, number) in enumerate(jobs):
-        norm = functools.partial(torch.linalg.vector_norm, ord=p)
-        total = _reduced(norm, _values(text, scalars, loop))
-        if number:
-            total = norm(shards.gathered(total * (not is_empty(loop)), number))
-        norms.setdefault(total.device, {})[place] = total
-    found: dict[int, float] = {}
-    for some in norms.values():
-        found |= zip(some, torch.stack(list(some.values())).tolist(), strict=True)
-    return tuple(found[place] for place in range(len(jobs)))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pybridge._kernels import compact
+from pybridge._kernels.integers import OF_INTEGERS, OF_WIDE_UNSIGNED
 from pybridge._kernels.narrowing import Line
 
 
@@ -47,13 +49,34 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "round_to_bfloat16": _round_to_bfloat16,
 }
 
+_OF_COMPACT: dict[str, Callable[..., Any]] = {
+    "from_weights": compact.from_weights,
+    "to_weights": compact.to_weights,
+    "from_blocks": compact.from_blocks,
+    "to_blocks": compact.to_blocks,
+    "main_part": lambda parts: parts[0],
+    "extra_part": lambda parts: parts[1],
+}
+
+
+def _function(op: str, dtype: str) -> Callable[..., Any]:
+    """`dtype` is that of its last argument."""
+    own = OF_WIDE_UNSIGNED if dtype in ("uint16", "uint32", "uint64") else {}
+    table = (_OF_FLOATS if "float" in dtype else own) | OF_INTEGERS | _OF_COMPACT
+    return table.get(op) or getattr(torch, op)
+
+
 # Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.
 NEVER_FUSED = {"expm1", "acosh", "atanh"}
+
+_CONVERSIONS = {"cast": "to", "convert": "to", "reinterpret": "view"}
 
 
 def _opaque(value: Tensor, true: Tensor) -> Tensor:
     """`value`, in a form that Inductor cannot see through, as it can through a `clone`."""
-    return torch.where(true, value, torch.zeros((), dtype=value.dtype, device=value.device))
+    where = _function("where", str(value.dtype).removeprefix("torch."))
+    chosen: Tensor = where(true, value, torch.zeros((), dtype=value.dtype, device=value.device))
+    return chosen
 
 
 def _may_be_an_operand(lines: list[Line], number: int) -> bool:
@@ -67,7 +90,8 @@ def _may_be_an_operand(lines: list[Line], number: int) -> bool:
 def function_of(lines: list[Line], *, is_fused: bool) -> Callable[..., Any]:
     """``f(operands, scalars)``. It computes all its values, and then stores them.
 
-    One that `is_fused` takes one scalar more, which is true. With it, two of Inductor's short cuts
+    If it has a ``fault`` line, it takes one scalar more, a flag that it sets. One that `is_fused`
+    takes yet another, which is true. With it, two of Inductor's short cuts
     are barred. It would store an operand itself in place of a copy, though an earlier store had
     overwritten it. And it would join two casts into one, and skip the rounding between them.
     """
@@ -93,15 +117,21 @@ def function_of(lines: list[Line], *, is_fused: bool) -> Callable[..., Any]:
         if op == "give":
             result = values[args[0]]
             continue
+        if op == "fault":
+            is_any = graph.call_method("any", (values[args[0]],))
+            graph.call_method("logical_or_", (item("scalar", -1 - is_fused), is_any))
+            continue
         if op == "scalar":
             value = item(op, args[0])
-        elif op in ("load", "cast"):
-            value = values[args[0]] if op == "cast" else item(op, args[0])
-            if is_fused and op == "cast" and lines[args[0]].op == "cast":
+        elif op == "load":
+            value = graph.call_method("to", (item(op, args[0]), getattr(torch, dtype)))
+        elif op in _CONVERSIONS:
+            value = values[args[0]]
+            if is_fused and lines[args[0]].op in _CONVERSIONS:
                 value = opaque(value)
-            value = graph.call_method("to", (value, getattr(torch, dtype)))
+            value = graph.call_method(_CONVERSIONS[op], (value, getattr(torch, dtype)))
         else:
-            function = ("float" in dtype and _OF_FLOATS.get(op)) or getattr(torch, op)
+            function = _function(op, lines[args[-1]].dtype)
             value = graph.call_function(function, tuple(values[i] for i in args))
         values.append(value)
     for position, value in stores:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from pybridge import _torch_private as private
+from pybridge._kernels.coding import Codes, coded
 from pybridge._kernels.compiler import Compiled
+from pybridge._kernels.integers import checked
 from pybridge._kernels.narrowing import beyond_float32, narrowed, parse
 from pybridge._kernels.operations import NEVER_FUSED, function_of
 
@@ -31,19 +33,25 @@ class Program:
 
     Attributes:
         arithmetic: How many operations fusing would join.
+        may_fault: Whether it takes a flag after its scalars. See `integers.checked`.
     """
 
-    def __init__(self, text: str, device: torch.device, beyond: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, text: str, device: torch.device, beyond: tuple[int, ...] = (), codes: Codes = ()
+    ) -> None:
         if device.type == "mps":  # which has no such type
             text = text.replace("float64", "float32")
         lines = narrowed(parse(text), beyond)
+        lines = checked(coded(lines, codes) if codes else lines)
         self._scalars = [(x.args[0], getattr(torch, x.dtype)) for x in lines if x.op == "scalar"]
         numbers = iter(range(len(self._scalars)))  # One of Julia's may be needed in two types.
         lines = [x._replace(args=(next(numbers),)) if x.op == "scalar" else x for x in lines]
         self.device, self.lines = device, lines
         self.written = [x.args[0] for x in lines if x.op == "store"]
         self.eager = function_of(lines, is_fused=False)
-        self.arithmetic = sum(x.op not in _NO_ARITHMETIC for x in lines)
+        self.arithmetic = sum(x.op not in _NO_ARITHMETIC for x in lines) + 10 * len(codes)
+        self.has_blocks = any(not main.is_floating_point for _, main, _ in codes)
+        self.may_fault = any(x.op == "fault" for x in lines)
         self.can_fuse = (
             NEVER_FUSED.isdisjoint(x.op for x in lines)
             and "complex" not in text  # Inductor writes no code for those
@@ -60,9 +68,14 @@ class Program:
             for number, dtype in self._scalars
         ]
 
+    def is_flat(self, operands: list[torch.Tensor], least: int) -> bool:
+        """Whether they are packed vectors, or else packed rows of blocks, of `least` elements."""
+        is_packed = self.has_blocks or all(x.stride() == (1,) for x in operands)
+        return is_packed and operands[0].numel() >= least and len(operands[0]) > 1
+
     def run_fused(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
         """Whether it could. If not, nothing was written."""
-        if not self.can_fuse or self.device.type in _uncompiled or not is_flat(operands, 2):
+        if not self.can_fuse or self.device.type in _uncompiled or not self.is_flat(operands, 2):
             return False
         storages = [private.storage_id(x.untyped_storage()) for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
@@ -77,9 +90,11 @@ class Program:
         aligned = [x.storage_offset() * x.itemsize % 16 == 0 for x in operands]
         if any(aligned[i] and operands[i].data_ptr() % 16 for i in self.written):
             return False
-        kind = (*aligned, *[x.dtype for x in operands])
+        kind = (*aligned, *[x.dtype for x in operands], *operands[0].shape[1:])
         if kind not in self._compiled:
-            self._compiled[kind] = Compiled(function_of(self.lines, is_fused=True))
+            self._compiled[kind] = Compiled(
+                function_of(self.lines, is_fused=True), *operands[0].shape[1:]
+            )
         if (compiled := self._compiled[kind]) is None:
             return False
         try:
@@ -108,15 +123,11 @@ class Program:
             )
 
 
-def is_flat(operands: list[torch.Tensor], least: int) -> bool:
-    return operands[0].numel() >= least and all(x.stride() == (1,) for x in operands)
-
-
 _program = functools.lru_cache(maxsize=1024)(Program)
 
 
-def program_for(text: str, device: torch.device, scalars: list[Any]) -> Program:
-    return _program(text, device, beyond_float32(scalars) if "assign" in text else ())
+def program_for(text: str, device: torch.device, scalars: list[Any], codes: Codes = ()) -> Program:
+    return _program(text, device, beyond_float32(scalars) if "assign" in text else (), codes)
 
 
 @functools.cache

@@ -43,6 +43,29 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, int]:
     return local, len(_known)
 
 
+def own_part(tensor: Any) -> torch.Tensor:
+    part: torch.Tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
+    return part
+
+
+def gathered_whole(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return whole
+
+
+def is_split_by_rows(tensor: Any) -> bool:
+    """Whether each rank's part of this DTensor is made of whole rows, of more than one element."""
+    by_rows = all(how.is_replicate() or how.is_shard(0) for how in tensor.placements)
+    return bool(by_rows and tensor.numel() > tensor.shape[0])
+
+
+def sharded_like(local: torch.Tensor, other: Any, shape: Any) -> torch.Tensor:
+    """A tensor of `shape`, of which this rank has the same rows as of `other`."""
+    if not is_dtensor(other):
+        return local
+    return _from_local(local, other.device_mesh, other.placements, torch.Size(shape))
+
+
 def assembled(flat: torch.Tensor, offset: int, number: int) -> torch.Tensor:
     """The DTensor whose part on this rank starts at `offset` of the storage of `flat`."""
     mesh, placements, shape, local_shape = _known[number - 1]
@@ -57,10 +80,10 @@ def _from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: torch.Si
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
-def placed_like(tensor: Any, parameter: Any) -> Any:
-    """`tensor`, sharded as `parameter` is if it has that shape, and otherwise whole."""
-    if not is_dtensor(parameter) or tensor.shape != parameter.shape:
-        return (tensor.full_tensor() if is_dtensor(tensor) else tensor).to(parameter.device)
+def placed_like(tensor: Any, parameter: Any, *, by_rows: bool = False) -> Any:
+    """`tensor`, sharded as `parameter` is if it has that shape or goes `by_rows`, or else whole."""
+    if not is_dtensor(parameter) or not (by_rows or tensor.shape == parameter.shape):
+        return gathered_whole(tensor).to(parameter.device)
     mesh, placements = parameter.device_mesh, parameter.placements
     if is_dtensor(tensor) and tensor.device_mesh is not mesh:
         tensor = tensor.full_tensor()

@@ -10,6 +10,7 @@ from pybridge import _torch_private as private
 from pybridge._exchange.tensors import unguarded
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import Bundle
+from pybridge._kernels.compact import Compact
 from pybridge._memory.moving import check_memory, is_dense
 
 _bundles = itertools.count()
@@ -31,6 +32,8 @@ def _address(tensor: torch.Tensor) -> int:
 
 def outline(tensor: Any) -> tuple[Any, ...]:
     """What `from_outline` in `torch_array.jl` takes."""
+    if type(tensor) is Compact:
+        return _outline_of_compact(tensor)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(
             f"a TorchArray wraps a torch tensor, not a {type(tensor).__name__}. "
@@ -54,19 +57,37 @@ def outline(tensor: Any) -> tuple[Any, ...]:
     return f"{form} watched" if weights else form, local, address, local.storage_offset()
 
 
-def outline_of_all(members: list[torch.Tensor]) -> tuple[Any, ...]:
+def _outline_of_compact(whole: Compact) -> tuple[Any, ...]:
+    _, main, address, offset = outline(whole.main)
+    shape, is_sharded = whole.main.shape, shards.is_dtensor(whole.main)
+    sharding = shards.local_part(whole.main)[1] if is_sharded else 0
+    held, strides = sharding and main.numel(), torch.empty(shape, device="meta").stride()
+    form = _form(main.dtype, main.device, sharding, held, shape, strides, True)
+    local = Compact(main, shards.own_part(whole.extra), whole.threshold)
+    return form, local, address + offset * main.itemsize, 0
+
+
+def outline_of_all(members: list[Any]) -> tuple[Any, ...]:
     """As one long array of their rank. Its address is made up, so that it overlaps nothing."""
-    bundle, first = Bundle(members), members[0]
+    bundle, is_compact = Bundle(members), type(members[0]) is Compact
+    first = members[0].main if is_compact else members[0]
     length, ones = sum(bundle.lengths), first.ndim - 1
-    form = _form(first.dtype, first.device, 0, 0, (*[1] * ones, length), (*[length] * ones, 1))
+    layout = (*[1] * ones, length), (*[length] * ones, 1)
+    form = _form(first.dtype, first.device, 0, 0, *layout, is_compact)
     return form, bundle, 2**62 + (next(_bundles) % 2**20 << 41), 0
 
 
 @functools.lru_cache(maxsize=4096)
 def _form(
-    dtype: torch.dtype, device: torch.device, sharding: int, held: int, shape: Any, strides: Any
+    dtype: torch.dtype,
+    device: torch.device,
+    sharding: int,
+    held: int,
+    shape: Any,
+    strides: Any,
+    is_compact: bool = False,
 ) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = "compact" if is_compact else str(dtype).removeprefix("torch.")
     return " ".join(map(str, (name, device, dtype.itemsize, sharding, held, *shape, *strides)))
 
 
@@ -89,14 +110,32 @@ def tensor_of(
 
 
 def on_host(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    return tensor.to("cpu", getattr(torch, dtype))
+    whole = shards.gathered_whole(tensor)
+    return whole.to("cpu", getattr(torch, dtype))
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    if shards.is_dtensor(target):
+        target.copy_(shards.placed_like(source.reshape(target.shape), target))
+        return
     # On the CPU, Julia's array may be a handle on the same memory.
     may_overlap = target.is_cpu and source.is_cpu and not source.untyped_storage().resizable()
     is_borrowed = may_overlap and not target.untyped_storage().resizable()
     target.copy_(source.clone() if is_borrowed else source)
+
+
+def _grid(indices: list[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Every combination of Julia's indices, which count from 1 and come in Julia's order of axes."""
+    return torch.meshgrid([(x - 1).to(device) for x in reversed(indices)], indexing="ij")
+
+
+def take_into(target: torch.Tensor, source: torch.Tensor, indices: list[torch.Tensor]) -> None:
+    target.copy_(source[_grid(indices, source.device)].reshape(target.shape))
+
+
+def put_into(target: torch.Tensor, source: torch.Tensor, indices: list[torch.Tensor]) -> None:
+    grid = _grid(indices, target.device)
+    target[grid] = source.reshape(grid[0].shape)
 
 
 def draw_into(target: torch.Tensor, method: str, seed: int) -> None:

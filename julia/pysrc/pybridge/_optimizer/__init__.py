@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from pybridge import _gate
 from pybridge._calls import JuliaValue
-from pybridge._errors import JuliaError
 from pybridge._hosts.signals import Postponed
 from pybridge._kernels import shards
-from pybridge._optimizer import checkpoints
+from pybridge._optimizer import checkpoints, from_torch, loading
 from pybridge._optimizer.in_backward import Hooks
+from pybridge._optimizer.modes import MODE, Switch
 from pybridge._optimizer.offload import Offload
 from pybridge._optimizer.options import Options, check_keywords, required_of
 from pybridge._optimizer.spent import Spent
-from pybridge._optimizer.staging import HALF
+from pybridge._optimizer.states import Bits
 from pybridge._optimizer.stepper import PATIENCE, Step, Stepper
 
 
@@ -27,12 +26,21 @@ class JuliaOptimizer(torch.optim.Optimizer):
         params: Parameters or parameter groups, as for any torch optimiser.
         rule: An Optimisers.jl rule, or a function that updates one parameter in place:
             ``rule(x, dx; options...)`` or ``rule(x, dx, state; options...)``. `state` is a
-            ``Dict{String,Any}`` of arrays and numbers that lasts from step to step.
+            ``Dict{String,Any}`` of arrays, numbers, and tuples and vectors of those, that lasts
+            from step to step.
         on_device: Whether the rule gets ``TorchArray``s, so that it runs as torch's kernels and
             its state lives where the parameters are. DTensors are always updated that way.
         in_backward: Whether each parameter is updated, and its gradient dropped, as soon as
             backward has that gradient. Then every backward pass is a step, and a loop that clips,
             scales or accumulates gradients raises RuntimeError in its first one.
+        master_bits: 24 or 32. Each half-precision weight gets 8 or 16 more bits in the state, so
+            that small steps add up. The model's weight stays the high part.
+        state_bits: 8 or 16. State arrays of their parameter's size are stored in that many bits,
+            with a scale for each 64 elements. The rule sees Float32.
+        together: Whether the rule is ``rule(xs, dxs, states, shared; options...)``, called once
+            for each group. `shared` is one state for the whole optimiser.
+        switch: A function ``f(x, state; training, options...)``, which `train` and `eval` call for
+            each parameter on a change of mode.
         **options: Defaults for the groups. A function gets those that it declares as keywords.
             An Optimisers.jl rule has its own fields as options, with torch's names for ``eta``
             (``lr``), ``beta`` (``betas``), ``epsilon`` (``eps``) and ``lambda``
@@ -57,23 +65,42 @@ class JuliaOptimizer(torch.optim.Optimizer):
         *,
         on_device: bool = False,
         in_backward: bool = False,
+        master_bits: int | None = None,
+        state_bits: int | None = None,
+        together: bool = False,
+        switch: Any = None,
         **options: Any,
     ) -> None:
-        if isinstance(rule, torch.Tensor) or not (callable(rule) or isinstance(rule, JuliaValue)):
-            raise TypeError(
-                f"the rule must be a Julia value, not a {type(rule).__name__}. Make one with "
-                'pybridge.seval, as in seval("using Optimisers; Adam()").'
+        _check_julia("rule", rule)
+        if switch is not None:
+            _check_julia("switch", switch)
+        if not all(isinstance(flag, bool) for flag in (on_device, in_backward, together)):
+            raise TypeError("on_device, in_backward and together are each True or False.")
+        if together and in_backward:
+            raise ValueError(
+                "a rule that takes its parameters together needs all their gradients, and "
+                "in_backward drops each as it arrives. Leave out in_backward."
             )
-        if not (isinstance(on_device, bool) and isinstance(in_backward, bool)):
-            raise TypeError("on_device and in_backward are each True or False.")
-        self._stepper = Stepper(self, rule, required_of(options))
-        self._on_device = on_device
+        (bits := Bits(master_bits, state_bits)).check()
+        self._take_rules(rule, switch, together, bits, required_of(options))
+        self._on_device, self._is_from_torch = on_device, False
         self._hooks: Hooks | None = None
         check_keywords(options, self._options.own)
         self._options.remark_on(options)
-        super().__init__(params, self._options.own | options)
+        super().__init__(params, self._own_options() | options)
         if in_backward:
             self._hook_parameters()
+
+    def _take_rules(
+        self, rule: Any, switch: Any, together: bool, bits: Bits, required: tuple[str, ...] = ()
+    ) -> None:
+        self._switch = None if switch is None else Switch(Stepper(self, switch, (), "switch", bits))
+        if self._switch:
+            required = tuple(x for x in required if not self._switch.stepper.options.names(x))
+        self._stepper = Stepper(self, rule, required, "together" if together else "each", bits)
+
+    def _own_options(self) -> dict[str, Any]:
+        return self._options.own | ({MODE: True} if self._switch else {})
 
     @property
     def _options(self) -> Options:
@@ -104,6 +131,23 @@ class JuliaOptimizer(torch.optim.Optimizer):
         self._step_in_julia()
         return loss
 
+    def train(self) -> None:
+        """Give the model the weights to train at, by `switch`. With none, it does nothing."""
+        if self._switch:
+            self._switch.set_mode(True)
+
+    def eval(self) -> None:
+        """Give the model the weights to evaluate and to save. `train` must precede the next step."""
+        if self._switch:
+            self._switch.set_mode(False)
+
+    def _check_ready(self, signals: Postponed) -> None:
+        if self._switch:
+            self._switch.check_training()
+        if self._is_from_torch:
+            from_torch.check_read(self._stepper, signals)
+            self._is_from_torch = False
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_in_julia(self) -> None:
         signals = Postponed(PATIENCE)
@@ -120,6 +164,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
                 "Delete it, and run backward again."
             )
         with signals:
+            self._check_ready(signals)
             with step, Offload() as offload:
                 offload.start(step, members)
                 offload.update(step, members)
@@ -136,19 +181,22 @@ class JuliaOptimizer(torch.optim.Optimizer):
         It holds only tensors and plain values, so it loads with ``weights_only=True``.
         """
         ours = {
-            "format_version": checkpoints.FORMAT_VERSION,
+            "format_version": checkpoints.format_of(self.state.values(), bool(self._switch)),
             "rule": self._stepper.name,
             "identity": self._stepper.identity,
             "dtypes": [checkpoints.dtypes_of(self.state.get(p, {})) for p in self._parameters()],
             "shapes": [list(parameter.shape) for parameter in self._parameters()],
-        }
+        } | ({"from_torch": True} if self._is_from_torch else {})
         # As the first of the hooks, so that the user's see all of it.
         with self.register_state_dict_post_hook(lambda _, saved: saved | ours, prepend=True):
             result: dict[str, Any] = checkpoints.with_origin(super().state_dict(), ours)
         return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from a `state_dict` of the same kind of rule. A refused one changes nothing."""
+        """Continue from a `state_dict` of the same rule, or of torch's SGD, Adam or AdamW.
+
+        A refused one changes nothing.
+        """
         if not isinstance(state_dict, Mapping):
             checkpoints.check_origin(state_dict, self._stepper.name, self._stepper.identity)
         loaded: dict[Any, Any] = {}
@@ -156,18 +204,25 @@ class JuliaOptimizer(torch.optim.Optimizer):
         # torch would cast the state to the parameter's dtype and share the caller's tensors. So it
         # is taken out after the user's last pre-hook, and put in before the first post-hook.
         def take_out(_: Any, saved: Any) -> dict[str, Any]:
-            loaded.update(self._checked_state(checkpoints.with_origin(saved, state_dict)))
+            saved = checkpoints.with_origin(saved, state_dict)
+            groups, state = loading.checked(self, saved)
+            loaded.update(state)
+            is_function = self._stepper.name == "function"
+            self._is_from_torch = is_function and (
+                from_torch.is_torchs(saved) or "from_torch" in saved
+            )
             # An option that the checkpoint lacks had the rule's own value.
-            groups = [self._options.own | group for group in saved["param_groups"]]
-            return {"state": {}, "param_groups": groups}
+            return {"state": {}, "param_groups": [self._own_options() | g for g in groups]}
 
         def put_in(_: Any) -> None:
             self.state.update(loaded)
             self._options.start_anew()
             if self._hooks:
                 self._hooks.reset()
+            if self._switch:
+                self._switch.forget_failure()
 
-        before = self.state, self.param_groups
+        before = self.state, self.param_groups, self._is_from_torch
         try:
             with (
                 self.register_load_state_dict_pre_hook(take_out),
@@ -175,69 +230,28 @@ class JuliaOptimizer(torch.optim.Optimizer):
             ):
                 super().load_state_dict(dict(state_dict))
         except BaseException:
-            self.state, self.param_groups = before
+            self.state, self.param_groups, self._is_from_torch = before
             raise
-
-    def _checked_state(self, saved: Any) -> dict[Any, Any]:
-        is_distributed = checkpoints.is_distributed(saved)
-        if not is_distributed:
-            checkpoints.check_origin(saved, self._stepper.name, self._stepper.identity)
-        states, others = checkpoints.states_of(saved, self.param_groups)
-        if is_distributed:
-            checkpoints.check_keys(states, [self.state.get(p) for p in self._parameters()])
-        self._check_with_rule(saved["param_groups"], states)
-        loaded: dict[Any, Any] = {}
-        dtypes = checkpoints.saved_dtypes(saved, len(states))
-        for parameter, state, chosen in zip(self._parameters(), states, dtypes, strict=True):
-            if is_distributed:
-                chosen = checkpoints.dtypes_of(self.state.get(parameter, {}))
-            if state is not None:
-                loaded[parameter] = {
-                    key: self._copied(value, parameter, chosen.get(key))
-                    for key, value in state.items()
-                }
-        return others | loaded
-
-    def _copied(self, value: Any, parameter: torch.Tensor, chosen: str | None) -> Any:
-        """`chosen` is the type that the rule gave this entry, if that is known."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        if self._on_device or shards.is_dtensor(value):
-            value = shards.placed_like(value.detach(), parameter)
-        reaches = self._on_device or _gate.shares_memory_of(parameter.device)
-        # Half-precision state that the rule did not ask for is from a run that did not widen.
-        widens = self._stepper.widens and parameter.dtype in HALF and value.dtype in HALF
-        dtype = torch.float32 if widens and chosen != str(value.dtype) else value.dtype
-        return value.detach().to(parameter.device if reaches else "cpu", dtype, copy=True)
-
-    def _check_with_rule(self, groups: list[dict[str, Any]], states: list[Any]) -> None:
-        outlines = [
-            (
-                {key: _outline(value) for key, value in (state or {}).items()},
-                parameter.is_complex(),
-                tuple(parameter.shape),
-            )
-            for parameter, state in zip(self._parameters(), states, strict=True)
-        ]
-        try:
-            fault = self._stepper.find_fault(list(map(self._options.for_rule, groups)), outlines)
-        except JuliaError as error:
-            fault = f"the rule refuses its options ({error.message})"
-        except ValueError as error:
-            fault = f"the rule refuses its options ({error})"
-        if fault is not None:
-            raise checkpoints.unfit(fault)
 
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's optimisers, a copy has none of the hooks that were registered."""
-        mode = {"on_device": self._on_device, "in_backward": self._hooks is not None}
-        return super().__getstate__() | {"rule": self._stepper.rule, **mode}
+        return super().__getstate__() | {
+            "rule": self._stepper.rule,
+            "on_device": self._on_device,
+            "in_backward": self._hooks is not None,
+            "bits": tuple(self._stepper.bits),
+            "together": self._stepper.role == "together",
+            "switch": self._switch and self._switch.stepper.rule,
+            "from_torch": self._is_from_torch,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state, is_copy = dict(state), "rule" in state  # or it is torch's load_state_dict that calls
         if is_copy:
-            self._stepper = Stepper(self, state.pop("rule"), ())
+            rules = state.pop("rule"), state.pop("switch", None)
+            self._take_rules(*rules, state.pop("together", False), Bits(*state.pop("bits", ())))
             self._on_device, self._hooks = state.pop("on_device"), None
+            self._is_from_torch = state.pop("from_torch", False)
         in_backward = state.pop("in_backward", False)
         super().__setstate__(state)
         self.param_groups[:] = map(self._options.with_hint, self.param_groups)
@@ -245,5 +259,9 @@ class JuliaOptimizer(torch.optim.Optimizer):
             self._hook_parameters()
 
 
-def _outline(value: Any) -> Any:
-    return tuple(value.shape) if isinstance(value, torch.Tensor) else value
+def _check_julia(name: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor) or not (callable(value) or isinstance(value, JuliaValue)):
+        raise TypeError(
+            f"the {name} must be a Julia value, not a {type(value).__name__}. Make one with "
+            'pybridge.seval, as in seval("using Optimisers; Adam()").'
+        )

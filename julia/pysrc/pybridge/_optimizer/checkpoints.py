@@ -1,14 +1,25 @@
 """Checking all of a JuliaOptimizer's checkpoint, before any of it is loaded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-FORMAT_VERSION = 1
+from pybridge._optimizer.nesting import flattened, is_nested
+from pybridge._optimizer.states import OURS, fault_in
+
+FORMATS = (1, 2)
 
 _STORABLE = (torch.Tensor, int, float, complex, str, type(None))
+
+
+def format_of(states: Iterable[Any], has_switch: bool) -> int:
+    """The oldest that holds these, so that older releases read all that they can."""
+    own = (state for state in states if isinstance(state, dict))
+    return 1 + (
+        has_switch or any(is_nested(x) or any(str(k).startswith(OURS) for k in x) for x in own)
+    )
 
 
 def with_origin(saved: Any, original: Mapping[str, Any]) -> Any:
@@ -31,8 +42,9 @@ def is_distributed(saved: Any) -> bool:
 
 def check_keys(saved: list[Any], ours: list[Any]) -> None:
     """With no rule's name to go by: `set_state_dict` has first made state of the right form."""
-    for index, (theirs, own) in enumerate(zip(saved, ours, strict=True)):
-        if theirs and own and not (theirs.keys() <= own.keys() or own.keys() <= theirs.keys()):
+    for index, pair in enumerate(zip(saved, ours, strict=True)):
+        theirs, own = ({key for key in x or () if not key.startswith(OURS)} for x in pair)
+        if theirs and own and not (theirs <= own or own <= theirs):
             raise unfit(f"parameter {index} has the state {sorted(theirs)}, not {sorted(own)}")
 
 
@@ -40,13 +52,13 @@ def check_origin(saved: Any, rule: str, identity: str) -> None:
     required = {"format_version", "state", "param_groups", "rule"}
     if not isinstance(saved, Mapping) or not required <= saved.keys():
         raise ValueError(
-            "this is not the state_dict of a JuliaOptimizer. Another optimiser's state "
-            "cannot be continued: load only the model's weights."
+            "this is not the state_dict of a JuliaOptimizer, or of torch's SGD, Adam or AdamW. "
+            "Another optimiser's state cannot be continued: load only the model's weights."
         )
-    if saved["format_version"] != FORMAT_VERSION:
+    if saved["format_version"] not in FORMATS:
         raise ValueError(
             f"this checkpoint has format version {saved['format_version']}, and this pybridge "
-            f"reads version {FORMAT_VERSION}. Upgrade pybridge-jl."
+            f"reads up to version {FORMATS[-1]}. Upgrade pybridge-jl."
         )
     if saved["rule"] != rule:
         raise ValueError(
@@ -80,8 +92,10 @@ def states_of(
     if strays := state.keys() - set(ids):
         raise unfit(f"it has state for {strays.pop()!r}, which is in no parameter group")
     for index, entries in state.items():
-        if not isinstance(entries, Mapping) or not all(
-            isinstance(key, str) and isinstance(value, _STORABLE) for key, value in entries.items()
+        if not (
+            isinstance(entries, Mapping)
+            and all(isinstance(key, str) for key in entries)
+            and all(isinstance(value, _STORABLE) for value in flattened(entries).values())
         ):
             raise unfit(f"the state of parameter {index} is not a dict of tensors and plain values")
     states = [state.get(index) for index in ids]
@@ -89,14 +103,20 @@ def states_of(
     for index, entries, known in zip(ids, states, dtypes, strict=True):
         if others and known and entries is None:
             raise unfit(f"the state of parameter {index} is gone, or is under another key")
+        if entries and (lost := {k for k in known if k.startswith(OURS)} - entries.keys()):
+            raise unfit(f"the state of parameter {index} has lost its entry {min(lost)!r}")
     parameters = [parameter for group in groups for parameter in group["params"]]
     shapes = saved.get("shapes")  # which is optional
     if isinstance(shapes, list):
         for index, shape, entries, parameter in zip(ids, shapes, states, parameters, strict=False):
             now = list(parameter.shape)
-            held = [list(v.shape) for v in (entries or {}).values() if isinstance(v, torch.Tensor)]
+            values = flattened(entries or {}).values()
+            held = [list(v.shape) for v in values if isinstance(v, torch.Tensor)]
             if held and shape != now and now not in held:  # or it was resized on purpose
                 raise unfit(f"parameter {index} had the shape {shape}, and now has {now}")
+    for index, entries, parameter in zip(ids, states, parameters, strict=True):
+        if fault := fault_in(entries or {}, parameter):
+            raise unfit(f"for parameter {index}, {fault}")
     return states, others
 
 

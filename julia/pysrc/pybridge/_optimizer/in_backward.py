@@ -105,6 +105,7 @@ class Hooks:
         parameter.grad, self._spent[parameter] = None, record
 
     def _begin(self, current: "_Pass") -> Step:
+        self._stepper.optimizer._check_ready(current.signals)
         if not current.steps:  # From here on, Ctrl-C would leave half of the layers updated.
             current.ending.enter_context(current.signals)
         step = current.steps[self] = Step(self._stepper, current.signals, in_backward=True)

@@ -14,10 +14,12 @@ import torch
 
 from pybridge import _gate
 from pybridge._governor.pressure import unchecked
+from pybridge._kernels.compact import BLOCK, scales_shape
 from pybridge._memory.moving import check_memory, is_dense, reach
 from pybridge._memory.pipeline import Piece, Pipeline, has_streams
+from pybridge._optimizer.nesting import State
+from pybridge._optimizer.states import SCALES, OpenState, is_blank
 from pybridge._optimizer.stepper import Arguments, Step
-from pybridge._optimizer.work import State
 
 Members = dict[int, list[torch.Tensor]]  # by the number of their group
 
@@ -34,10 +36,11 @@ class _Trip:
     group: int
     parameter: torch.Tensor
     only_starts: bool
+    is_by_pieces: bool = False
     copies: list[torch.Tensor] = dataclasses.field(default_factory=list)  # whole, on the host
 
-    def way(self) -> tuple[Step, bool]:
-        return self.step, self.only_starts
+    def way(self) -> tuple[Step, bool, bool]:
+        return self.step, self.only_starts, self.is_by_pieces
 
 
 class Offload:
@@ -67,7 +70,7 @@ class Offload:
             step.note_new(some)
         if not step.stepper.starts_ahead:
             return
-        new = {n: [p for p in some if not step.state.get(p)] for n, some in members.items()}
+        new = {n: [p for p in some if is_blank(step.state.get(p))] for n, some in members.items()}
         if any(new.values()):
             self._give(step, new, only_starts=True)
             self.finish()
@@ -78,7 +81,12 @@ class Offload:
         """They must have been started. On return, their gradients may be dropped."""
         # Autograd cannot see Julia's write, so a graph made before it would go unchallenged.
         torch.autograd.graph.increment_version([p for some in members.values() for p in some])
-        self._give(step, members, only_starts=False)
+        if step.stepper.role != "together" or not any(members.values()):
+            self._give(step, members, only_starts=False)
+            return
+        for number, some in members.items():
+            if some:
+                self._give(step, {number: some}, only_starts=False)
 
     def finish(self) -> None:
         if self._pipeline is not None:
@@ -96,14 +104,15 @@ class Offload:
 
         def run_where_they_lie() -> None:
             self.finish()
-            gradients = parameters if only_starts else [p.grad for p in parameters]
+            gradients = [p.grad for p in parameters] if step.is_step(only_starts) else parameters
             states = [step.state[p] for p in parameters]
             given = Arguments(groups, parameters, parameters, gradients, states)
             step.run(given, only_starts=only_starts)
 
+        stays = step.on_device or step.stepper.role == "together"
         for number, some in members.items():
             for parameter in some:
-                if step.on_device or parameter.is_cpu or not self._needs_trip(parameter):
+                if stays or parameter.is_cpu or not self._needs_trip(parameter):
                     groups.append(number)
                     parameters.append(parameter)
                     continue
@@ -123,9 +132,12 @@ class Offload:
         step, parameter = trip.step, trip.parameter
         check_memory(parameter, "a parameter")
         tensors, limit = [parameter.detach()], None
-        if not trip.only_starts:
+        if step.is_step(trip.only_starts):
             assert parameter.grad is not None
             tensors.append(parameter.grad.detach().to_dense())
+            # The pieces of any other tensor may end inside a block.
+            has_blocks = not step.stepper.bits.state or all(x.is_contiguous() for x in tensors)
+            trip.is_by_pieces = step.stepper.is_elementwise and has_blocks
         if step.in_backward:
             whole = step.elements() * sum(x.itemsize for x in tensors)
             limit = max(whole // _SHARE, _LEAST_BYTES)
@@ -155,8 +167,9 @@ class Offload:
         self._pipeline, self._partial, self._spans = None, set(), []
 
     def _receive(self, pieces: list[Piece]) -> None:
-        for (step, only_starts), some in itertools.groupby(pieces, lambda x: x.owner.way()):
-            if step.stepper.is_elementwise and not only_starts:
+        for way, some in itertools.groupby(pieces, lambda x: x.owner.way()):
+            step, only_starts, is_by_pieces = way
+            if is_by_pieces:
                 self._update_pieces(step, list(some))
             else:
                 self._update_whole(step, list(some), only_starts)
@@ -226,9 +239,20 @@ def _arguments(trips: list[_Trip], tensors: list[list[Any]], states: list[State]
 
 def _state_of(piece: Piece, state: State) -> State:
     """Views of the arrays' own part. It is on the host and packed, wherever it was loaded."""
-    part = dict(state)
+    trip: _Trip = piece.owner
+    if any(bits := trip.step.stepper.bits) and not piece.span.start:
+        whole = OpenState(state, trip.parameter, piece.on_host[0].device, bits, is_step=False)
+        try:
+            whole.settle()
+        finally:
+            whole.close()
+    part, shape = dict(state), piece.on_host[0].shape
     for key, value in state.items():
         if isinstance(value, torch.Tensor):
             state[key] = value = value.cpu().contiguous()
-            part[key] = value.view(-1)[piece.span].view(piece.on_host[0].shape)
+            if key.startswith(SCALES):
+                blocks = slice(piece.span.start // BLOCK, -(-piece.span.stop // BLOCK))
+                part[key] = value.view(-1)[blocks].view(scales_shape(shape, is_sharded=False))
+            else:
+                part[key] = value.view(-1)[piece.span].view(shape)
     return part

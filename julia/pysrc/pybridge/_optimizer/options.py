@@ -130,11 +130,17 @@ class Options:
             self._remarks += [(name, "unused", reason) for name in _AMBIGUOUS if name not in known]
         self._last: dict[tuple[int, str], Any] = {}  # by group and name, at the last step
 
+    def names(self, name: str) -> bool:
+        return name in self._names
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self._names
+
     def with_hint(self, group: dict[str, Any]) -> dict[str, Any]:
         """`group`, made to explain itself if it has no rate."""
         if "lr" in group or isinstance(group, _GroupWithNoRate):
             return group
-        if self._takes_any or "lr" in self._names:
+        if self.takes("lr"):
             cure = "Pass one, as in JuliaOptimizer(params, rule, lr=1e-3)"
         elif self.own:
             cure = "Use a rule that has one eta"
@@ -167,7 +173,7 @@ class Options:
             group.take_in_changes()
         options = {}
         for name, value in group.items():
-            if name == "param_names" and not (self._takes_any or name in self._names):
+            if name == "param_names" and not self.takes(name):
                 continue  # which would cross again for each parameter of an in_backward step
             if name in _NUMERIC or name in self.own or getattr(value, "ndim", None) == 0:
                 value = _as_numbers(value, read)

@@ -9,10 +9,12 @@ import torch
 
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import kinds_of
+from pybridge._kernels.compact import Compact
 from pybridge._kernels.launches import scratch_bytes
 from pybridge._kernels.tensors import outline, outline_of_all
 from pybridge._memory.moving import align
-from pybridge._optimizer.work import State, Work
+from pybridge._optimizer.nesting import State
+from pybridge._optimizer.work import Work
 
 
 class Resident(Work):
@@ -20,12 +22,15 @@ class Resident(Work):
 
     def __init__(self, *work: Any) -> None:
         super().__init__(*work)
-        self._reserved: dict[tuple[int, str], tuple[torch.Tensor, bool]] = {}
+        self._reserved: dict[tuple[int, str], tuple[Any, bool]] = {}
         align(self.parameters)
 
     def form_units(self, bundles: bool) -> tuple[int, ...]:
         """How many each group has."""
-        kinds = kinds_of(self.parameters, self.gradients, self.states) if bundles else {}
+        self._weights: list[Any] = self.parameters
+        if self._open:
+            self._weights = [self._extended(i, p) or p for i, p in enumerate(self.parameters)]
+        kinds = kinds_of(self._weights, self.gradients, self.states) if bundles else {}
         self.units, self.done = [], None
         counts, start = [], 0
         for _, count in self.groups:
@@ -44,11 +49,11 @@ class Resident(Work):
             weights, gradient, state = self._prepared(unit[0])
             items = [*outline(weights), *outline(gradient)]
         else:
-            items = [*outline_of_all([self.parameters[i] for i in unit])]
+            items = [*outline_of_all([self._weights[i] for i in unit])]
             items += outline_of_all([self.gradients[i] for i in unit])
             state = self.states[unit[0]]
         for key, value in state.items():
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, (torch.Tensor, Compact)):
                 items += key, False, value
             elif len(unit) == 1:
                 items += key, True, *outline(value)
@@ -56,7 +61,7 @@ class Resident(Work):
                 items += key, True, *outline_of_all([self.states[i][key] for i in unit])
         return items
 
-    def _prepared(self, index: int) -> tuple[torch.Tensor, torch.Tensor, State]:
+    def _prepared(self, index: int) -> tuple[Any, torch.Tensor, State]:
         parameter, state = self.parameters[index], self.states[index]
         gradient = self.gradients[index]
         is_sharded = shards.is_dtensor(parameter)
@@ -67,7 +72,7 @@ class Resident(Work):
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and (is_sharded or value.device != parameter.device):
                 state[key] = shards.placed_like(value, parameter)
-        return parameter, gradient, state
+        return self._weights[index], gradient, state
 
     def _parts(self, number: int, changed: State) -> Iterator[tuple[int, str, Any]]:
         """Each parameter's index, and each key with that parameter's part of its value."""
@@ -83,7 +88,9 @@ class Resident(Work):
     def reserve(self, number: int, changed: State, own: list[str]) -> None:
         """Allocate new state. The rule may use an array again, unless its key is in `own`."""
         for index, key, value in self._parts(number, changed):
-            if isinstance(value, torch.Tensor):
+            if compact := self._target_for(index, value, self.states[index].get(key)):
+                self._reserved[index, key] = compact, False
+            elif isinstance(value, torch.Tensor):
                 is_own = key in own and len(self.units[number]) == 1
                 with torch.inference_mode(False):
                     device = self.parameters[index].device
@@ -102,6 +109,7 @@ class Resident(Work):
             torch.empty(nbytes + scratch_bytes(numbers), dtype=torch.uint8, device=device)
 
     def store(self, number: int, changed: State, removed: list[str]) -> None:
+        self._before_storing(self.units[number], changed)
         for index, key in itertools.product(self.units[number], removed):
             del self.states[index][key]
         if not any(isinstance(value, torch.Tensor) for value in changed.values()):
@@ -112,8 +120,11 @@ class Resident(Work):
             if isinstance(value, torch.Tensor):
                 target, is_own = self._reserved.pop((index, key))
                 with torch.inference_mode(False):
-                    filled = target if is_own else target.copy_(value)
-                    value = shards.placed_like(filled, self.parameters[index])
+                    if type(target) is Compact:
+                        value = self._open[index].fill(target, value)
+                    else:
+                        filled = target if is_own else target.copy_(value)
+                        value = shards.placed_like(filled, self.parameters[index])
             self.states[index][key] = value
 
     def undo(self, are_copies: bool) -> tuple[list[int], list[int]]:

@@ -1,0 +1,140 @@
+# Reductions of `TorchArray`s.
+
+const Reducible = Union{AnyTorchArray, Broadcasted{<:TorchStyle}}
+
+function reduction_name(@nospecialize(op))
+    op in (+, add_sum) && return "sum"
+    op in (*, mul_prod) && return "prod"
+    op in (max, |) && return "amax"
+    op in (min, &) && return "amin"
+    throw(untraceable("be reduced by `$op`, but only by +, *, max, min, & and |"))
+end
+
+"The type of the result, and the type in which it is gathered."
+function reduction_types(@nospecialize(op), T::Type)
+    op in (&, |) && T !== Bool && throw(untraceable("reduce $T by `$op`, but only Bool"))
+    result = typeof(op(one(T), one(T)))
+    return result, result <: AbstractFloat && sizeof(result) < 4 ? Float32 : result
+end
+
+function reduced(
+    @nospecialize(f),
+    @nospecialize(op),
+    @nospecialize(sources::Tuple),
+    dims,
+    init,
+)
+    name, bc = reduction_name(op),
+        Broadcast.instantiate(Broadcast.broadcasted(f, sources...))
+    dims === (:) || return reduced_along(name, op, bc, dims, init)
+    reading = Reading(size(bc), bc)
+    node = as_node(element_of(bc, reading))
+    T, wide = reduction_types(op, node.type)
+    options = init === nothing ? (;) : (; init)
+    prod(reading.size) == 0 &&
+        return mapreduce(f, op, map(a -> eltype(a)[], reading.arrays)...; options...)
+    place = place_of(first(reading.arrays))
+    check_places(place, reading)
+    operands = Operand[load.value for load in reading.loads]
+    program = program_giving(converted(node, wide), Program(; operands))
+    land_before(program.operands)
+    total = cross(; landing = true) do
+        ask(
+            :reduce_kernel,
+            text_of(program),
+            program.scalars,
+            loop_of(program),
+            name,
+            place.sharding,
+        )
+    end
+    return init === nothing ? T(total) : op(init, T(total))
+end
+
+function reduced_along(
+    name::String,
+    @nospecialize(op),
+    @nospecialize(bc::Broadcasted),
+    dims,
+    init,
+)
+    values = is_copy(bc) && only(bc.args) isa TorchArray ? only(bc.args) : copy(bc)
+    refuse_if_split(values, "reduce along some axes of")
+    size = map(length, reduced_indices(axes(values), dims))
+    result = similar(values, first(reduction_types(op, eltype(values))), size)
+    along = Any[ndims(values) - axis for axis in 1:ndims(values) if axis in dims]
+    ask_torch(:reduce_into, result, Operand(values), name, along)
+    values === first(bc.args) || release!(values)
+    return init === nothing ? result : broadcast!(op, result, init, result)
+end
+
+function Base.mapreduce(
+    f,
+    op,
+    a::Reducible,
+    others::AbstractArray...;
+    dims = :,
+    init = nothing,
+)
+    isempty(others) || check_sizes(a, others...)
+    return reduced(f, op, (a, others...), dims, init)
+end
+
+for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, add_sum, 0))
+    @eval begin
+        Base.$f(test::Function, a::Reducible; dims = :) = reduced(
+            test,
+            $op,
+            (a,),
+            dims,
+            $empty,
+        )
+        Base.$f(a::Reducible; dims = :) = $f(identity, a; dims)
+    end
+end
+
+Base.:(==)(a::TorchArray, b::TorchArray) = size(a) == size(b) &&
+    all(Broadcast.broadcasted(==, a, b))
+Base.:(==)(a::TorchArray, b::HostArray) = Array(a) == b
+Base.:(==)(a::HostArray, b::TorchArray) = b == a
+
+function inner_product(a::TorchArray, b::TorchArray)
+    length(a) == length(b) ||
+        throw(DimensionMismatch("the lengths differ: $(length(a)) and $(length(b))"))
+    return sum(Broadcast.broadcasted(LinearAlgebra.dot, a, reshape(b, size(a))))
+end
+
+LinearAlgebra.dot(a::TorchArray, b::TorchArray) = inner_product(a, b)
+
+LinearAlgebra.dot(a::TorchArray, b::Array) = inner_product(a, beside(a, b))
+LinearAlgebra.dot(a::Array, b::TorchArray) = inner_product(beside(b, a), b)
+
+for T in (Float32, Float64)
+    local Flat, Long = TorchArray{T, 1}, ReshapedArray{T, 1, <:TorchArray{T}}
+    for (A, B) in ((Long, Long), (Flat, Long), (Long, Flat))
+        @eval LinearAlgebra.dot(a::$A, b::$B) = inner_product(strided(a), strided(b))
+    end
+end
+
+LinearAlgebra.norm(
+    a::Union{Reshaped, Picked, Structured},
+    p::Real = 2,
+) = LinearAlgebra.norm(strided(a), p)
+LinearAlgebra.normalize(a::TorchArray, p::Real = 2) = a ./ LinearAlgebra.norm(a, p)
+LinearAlgebra.normalize!(a::TorchArray, p::Real = 2) = a ./= LinearAlgebra.norm(a, p)
+
+function LinearAlgebra.norm(a::TorchArray{T}, p::Real = 2) where {T}
+    R = float(real(T))
+    isempty(a) && return zero(R)
+    p == 0 && return R(count(!iszero, a))
+    isinf(p) && return R(p > 0 ? maximum(abs, a) : minimum(abs, a))
+    W = promote_type(R, Float32)
+    powers(scale) = sum(x -> p == 2 ? abs2(x / scale) : abs(x / scale)^W(p), a)
+    scale, total = one(W), powers(one(W))
+    if !(floatmin(W) / eps(W) < total < Inf)
+        scale = W(LinearAlgebra.norm(a, copysign(Inf, p)))
+        0 < scale < Inf || return R(scale)
+        total = powers(scale)
+    end
+    return R(scale * total^inv(W(p)))
+end
