@@ -68,7 +68,7 @@ def _seconds(optimizer: torch.optim.Optimizer) -> float:
 
 
 def matrix_rules(device: str, scale: float) -> Rows:
-    width = max(2, round(512 * math.sqrt(scale)))
+    width = max(2, round(768 * math.sqrt(scale)))
     shapes: Shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     rules: dict[str, tuple[str, dict[str, Any], Any]] = {
         "adafactor": ("adafactor!", {}, torch.optim.Adafactor),
@@ -87,7 +87,7 @@ def matrix_rules(device: str, scale: float) -> Rows:
         parameters, rule = with_gradients(shapes, device), pybridge.seval(code)
         ours = pybridge.JuliaOptimizer(parameters, rule, on_device=True, **options)
         theirs = peer(with_gradients(shapes, device), **options)
-        a, b = medians(*(functools.partial(_seconds, x) for x in (ours, theirs)), turns=7, unused=2)
+        a, b = medians(*(functools.partial(_seconds, x) for x in (ours, theirs)), turns=6, unused=1)
         whose = "a transcription" if isinstance(theirs, Transcribed) else "torch's"
-        work = f"`{name}!`, a transformer block's 4 matrices of width {width}"
+        work = f"`{name}!`, the 4 matrices of a block of distilgpt2"
         yield work, f"{a:.3g} ms", f"{whose}, {b:.3g} ms", a / b, 1.25

@@ -9,7 +9,8 @@ count_along(a, dims) = dims === (:) ? length(a) : prod(axis -> size(a, axis), un
 Statistics.mean(a::AnyTorchArray; dims = :) = Statistics.mean(identity, a; dims)
 
 function Statistics.mean(f, a::AnyTorchArray; dims = :)
-    return sum(x -> f(x) / 1, a; dims) / count_along(a, dims)
+    term = eltype(a) <: Integer ? x -> f(x) / 1 : f
+    return sum(term, a; dims) / count_along(a, dims)
 end
 
 function Statistics.var(a::AnyTorchArray; corrected::Bool = true, mean = nothing, dims = :)

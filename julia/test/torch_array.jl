@@ -87,6 +87,8 @@ include("agreement.jl")
             maximum(A; dims = (1, 2))
             minimum(A'; dims = 2)
             sum(A; dims = 3)
+            sum(abs, A'; dims = 1) .+ sum(abs2, A; dims = (1, 2)) .+ sum(abs, A; dims = 3)'
+            sum(_ -> 1.0f0, A; dims = 2)
             sum(A; init = 1.0f0)
             any(isnan, A) + 2all(x -> x < 9, A) + 4any(A .> 0) + 8count(x -> x > 0, A)
             all(A .> -1; dims = 2)
@@ -102,6 +104,11 @@ include("agreement.jl")
         @cases (many,) begin
             sum(many) + maximum(many)
             many .= 2 .* many
+            dot(many, many) + dot(many, sqrt.(many))
+            (
+                M = reshape(view(many, 1:300_000), 500, :);
+                sum(abs2, M; dims = 1) .* sum(sqrt, M; dims = 2) .+ M ./ 2
+            )
             (M = reshape(view(many, 1:300_000), 3, :); M .= M .* view(many, 1:3); many)
         end
     end

@@ -45,6 +45,24 @@ def test_a_sharded_model_trains_and_resumes_on_another_number_of_ranks(tmp_path)
     for errors in (first["errors"], second["errors"]):
         assert ["sharded over ranks" in error for error in errors] == [True] * 5 + [False]
         assert "DistributedDataParallel" in errors[-1]
+    for name in ("few_bits", "together"):
+        torch.testing.assert_close(first[name]["resumed"], first[name]["on"], rtol=0, atol=0)
+    model, optimizer = sharded_script.new_run(rule=sharded_script.TOGETHER, together=True)
+    torch.testing.assert_close(first["together"]["on"], sharded_script.steps(model, optimizer, 6))
+    assert_few_bits_go_on_unsharded(first["few_bits"])
+
+
+def assert_few_bits_go_on_unsharded(sharded):
+    weights, saved = sharded["checkpoint"]
+    kinds = [(x["v"].dtype, x["pybridge:low"].dtype) for x in saved["state"].values()]
+    assert kinds == [(torch.int8, torch.int8), (torch.float32, torch.int8)] * 2
+    for checkpoint, count in ((saved, 3), (None, 6)):
+        model, optimizer = sharded_script.new_run(**sharded_script.FEW_BITS)
+        if checkpoint:
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(checkpoint)
+        found = sharded_script.steps(model, optimizer, count)
+        torch.testing.assert_close(found, sharded["on"], rtol=0, atol=0.01)
 
 
 def joined_loss():

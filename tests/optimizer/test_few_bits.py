@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from every_mode import compiling
 from small_runs import (
     assert_resumes,
@@ -19,6 +20,7 @@ from small_runs import (
 )
 from test_on_device import MUON, adamw, optimisers
 
+import pybridge
 from pybridge import JuliaError, JuliaOptimizer, seval
 from pybridge._memory import idle_rings, pipeline
 from pybridge._optimizer import stepper
@@ -147,7 +149,7 @@ def test_only_floats_of_the_parameters_size_are_compact(mode):
         "rows": torch.float32,
         "signs": torch.bool,
         "seen": "Float32Float32",
-        "pybridge:scales:wide": torch.float32,
+        "pybridge:scales8:wide": torch.float32,
         "pybridge:low": torch.int8,
         "pybridge:steps": 2,
     }
@@ -178,6 +180,18 @@ def test_a_checkpoint_loads_into_other_bits():
         )
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(("saved", "loaded"), [(8, None), (8, 16), (None, 8)])
+def test_a_distributed_checkpoint_of_other_bits_is_refused(tmp_path, saved, loaded):
+    first, second = (compact(adamw(), shapes=[(2, 64)], state_bits=x) for x in (saved, loaded))
+    for optimizer in (first, second):
+        take_steps(optimizer, [0])
+    dcp.save(first.state_dict()["state"], checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(first.state_dict()["state"], checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(dcp.CheckpointException, match=r"Size mismatch|Missing key"):
+        dcp.load(second.state_dict()["state"], checkpoint_id=tmp_path, no_dist=True)
+
+
 def test_a_copy_goes_on_alike():
     first = compact(adamw())
     take_steps(first, range(2))
@@ -186,7 +200,7 @@ def test_a_copy_goes_on_alike():
     assert bytes_in(second.state_dict()) == bytes_in(first.state_dict())
 
 
-@pytest.mark.parametrize("key", ["pybridge:scales:mean", "pybridge:low", "mean"])
+@pytest.mark.parametrize("key", ["pybridge:scales8:mean", "pybridge:low", "mean"])
 @pytest.mark.parametrize("damage", [lambda x: x[:1], lambda x: x.double(), None])
 def test_a_damaged_checkpoint_is_refused(key, damage):
     optimizer = compact(adamw(), shapes=[(5, 64)])
@@ -202,7 +216,7 @@ def test_a_checkpoint_whose_scales_are_gone_is_refused():
     optimizer = compact(adamw(), shapes=[(5, 64)])
     take_steps(optimizer, [0])
     saved = through_a_file(optimizer.state_dict())
-    del saved["state"][0]["pybridge:scales:mean"]
+    del saved["state"][0]["pybridge:scales8:mean"]
     with pytest.raises(ValueError, match="damaged"):
         optimizer.load_state_dict(saved)
 
@@ -240,6 +254,7 @@ def test_a_tensor_may_go_through_the_host_in_pieces(accelerator, rule, trace_fro
 @pytest.mark.simulated
 @pytest.mark.parametrize(("in_backward", "most"), [(False, 7.3), (True, 5.3)])
 def test_the_devices_peak_in_bytes_for_each_parameter(simulated, in_backward, most):
+    pybridge.reclaim()
     layers = (torch.nn.Linear(256, 256, bias=False, dtype=torch.bfloat16) for _ in range(100))
     model, module = torch.nn.Sequential(*layers), torch.get_device_module(simulated.DEVICE)
     x, before = torch.ones(1, 256).to(simulated.DEVICE, torch.bfloat16), module.memory_allocated()
@@ -253,6 +268,24 @@ def test_the_devices_peak_in_bytes_for_each_parameter(simulated, in_backward, mo
         model(x).sum().backward()
         optimizer.step()
     assert (module.max_memory_allocated() - before) / (100 * 256**2) <= most
+
+
+@in_every_mode
+def test_arrays_that_replace_each_other_are_stored_as_on_the_host(device, mode):
+    rule = seval("""
+    function (x, dx, state; lr)
+        a, b = get!(() -> zero(x), state, "a"), get!(() -> fill!(similar(x), 1), state, "b")
+        state["a"] = dx .+ 1
+        x .-= sum(dx .> 0) .* b ./ 1024
+        state["b"] = a
+        state["c"] = Float64.(a) .* dx
+        return nothing
+    end""")
+    ours, theirs = compact(rule, device, SHAPES[:4], **mode), compact(rule, "cpu", SHAPES[:4])
+    torch.testing.assert_close(
+        take_steps(ours, range(4)), take_steps(theirs, range(4)), rtol=0, atol=0
+    )
+    torch.testing.assert_close(stored(ours), stored(theirs), rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("bad", [{"master_bits": 16}, {"state_bits": 4}, {"state_bits": True}])

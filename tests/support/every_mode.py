@@ -132,6 +132,33 @@ def check(seed, device, *, has_bfloat16=False):
     return compiled
 
 
+def check_few_bits(seed, device):
+    """Rounding to few bits has no twin in plain Julia, so the host's result is the reference."""
+    _plain()
+    code, stored, seen = random_rule(seed)
+    if seen != "Float32":
+        return
+    rule, generator = seval(code), torch.Generator().manual_seed(seed)
+    start = [values(side, getattr(torch, stored.lower()), generator) for side in SIDES]
+    gradients = [[values(len(x), x.dtype, generator) for _ in range(STEPS)] for x in start]
+    bits = {"master_bits": (24, 32)[seed % 2], "state_bits": (8, 8, 16)[seed % 3]}
+    with compiling(False):
+        expected = trained(rule, start, gradients, "cpu", **bits)
+        for on_device in (False, True):
+            found = trained(rule, start, gradients, device, on_device=on_device, **bits)
+            for pair in zip(found, expected, strict=True):
+                story = f"with seed {seed}, {stored} on {device}, {bits}, {on_device=}:\n{code}"
+                assert_same(*map(comparable, pair), story)
+
+
+def comparable(state):
+    """Less what is only near, and the low bits of a NaN or an infinity, which mean nothing."""
+    kept = {key: value for key, value in state.items() if "near" not in key}
+    return kept | {
+        key: kept[key].cpu() * state["x"].cpu().isfinite() for key in kept.keys() & {"pybridge:low"}
+    }
+
+
 def seeds_in(text):
     first, _, stop = text.partition(":")
     return range(int(first), int(stop or int(first) + 1))
@@ -152,6 +179,7 @@ def main():
     for seed in seeds:
         try:
             compiled |= check(seed, options.device, has_bfloat16=options.bfloat16)
+            check_few_bits(seed, options.device)
         except (AssertionError, JuliaError) as error:
             failures += 1
             print(f"Seed {seed}: {error}", flush=True)

@@ -10,11 +10,17 @@ import random
 from typing import NamedTuple
 
 HELPERS = """
-using LinearAlgebra
+using LinearAlgebra, Statistics
 whole(a) = isnan(a) ? 0.0f0 : Float32(round(clamp(2a, -3, 3)))
 finite(a::AbstractFloat) = isfinite(a) ? a : zero(a)
 finite(a) = a
 agreeing(a, b) = a * b > 0 ? a : a * b < 0 ? -b : zero(a)
+quantised(a) = round(Int8, isnan(a) ? 0.0f0 : clamp(16a, -127, 127))
+function scrambled(a::Float32)
+    bits = reinterpret(UInt32, isnan(a) ? 0.0f0 : a)
+    bits = xor(bits, bits >> 7) * 0x9e3779b1 + bits << 3
+    return Int32((bits >>> 20 | 0x01) ÷ 3) - (bits % Int8) >> 2
+end
 function by_width(a::T) where {T}
     T === Float64 && return a + 1
     return sizeof(a) == 2 ? -a : 2a
@@ -174,6 +180,51 @@ class Writer:
         )
         return self.store(self.array(), Term(f"{value} ./ 64", "Float32"), "-")
 
+    def integers(self):
+        a = cast(self.term(1), "Float32").code
+        value = self.pick(
+            [
+                f"quantised.({a}) ./ 16f0",
+                f"mod.(quantised.({a}), 5) .* 0.5f0",
+                f"scrambled.({a}) ./ 1024f0",
+                f"reinterpret.(Float32, reinterpret(UInt32, {self.whole()} ./ 1.25f0) .& 0xfff00000)",
+            ]
+        )
+        return self.store(self.array(), Term(value, "Float32"), "+")
+
+    def structure(self):
+        a, b = self.whole(), self.whole()
+        value = self.pick(
+            [
+                f"Diagonal({a}[:, 1]) * {b}",
+                f"Symmetric({a}) * {b}",
+                f"{a} * UpperTriangular({b})",
+                f"diag({a}) .* tr({b})",
+                f"{a}[end:-1:1, :] .- reverse({b}; dims = 2)",
+                f"round.(size(x, 1) .* mean({a}; dims = {self.pick([1, 2])}))",
+                f"(zeros(Float32, size(x)) .+= {a}) * Matrix(I, size(x)) .+ {b}",
+            ]
+        )
+        return self.store(self.array(), Term(f"({value}) ./ 64", "Float32"), "-")
+
+    def factorisation(self):
+        """Of a matrix that is far from singular, and rounded back to the whole numbers it gives."""
+        a, b = self.whole(), self.whole()
+        value = self.pick(
+            [
+                "(F = svd(S); F.U * Diagonal(F.S) * F.Vt)",
+                "(F = eigen(S); F.vectors * Diagonal(F.values) * F.vectors')",
+                "(F = qr(S); F.Q * F.R)",
+                "(U = cholesky(S).U; U' * U)",
+                "inv(S) * (S * W)",
+                "S \\ (S * W)",
+                "normalize(S) .* norm(S)",
+            ]
+        )
+        start = f"W = {a}, S = {b} + {b}' + 500I"
+        term = Term(f"(let {start}; round.({value}) end) ./ 512", "Float32")
+        return self.store(self.array(), term, "+")
+
     def replace(self):
         name = self.pick("ab")
         value = cast(self.term(), self.arrays[name])
@@ -196,6 +247,8 @@ class Writer:
         kinds += [self.sometimes, self.near]
         body = [self.pick(kinds)() for _ in range(self.random.randint(3, 6))]
         last = self.store(Term("x", self.seen), self.term(1), "-")
+        if self.random.random() < 0.6:
+            body.append(self.pick([self.integers, self.structure, self.factorisation])())
         count = 'state_t = state["t"] = get(state, "t", 0) + 1'
         if any("view(" in line for line in body):  # One that sees no size may be traced in bundles.
             count = f"n = size(x, 1); {count}"

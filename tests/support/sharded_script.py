@@ -1,5 +1,6 @@
 """One rank of a model under FSDP2, for `test_distributed.py`: sharded_script.py train <folder>."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -33,10 +34,26 @@ REFUSED = [
 ]
 
 
-def new_run(seed=0, *, sharded=False, rule=RULE, **options):
+# It makes its state in Julia's memory, and nests it.
+TOGETHER = """
+function (xs, dxs, states, shared; lr)
+    total = shared["total"] = get(shared, "total", 1.0) + sum(dx -> sum(abs2, dx), dxs)
+    for (x, dx, state) in zip(xs, dxs, states)
+        v, = get!(() -> [zeros(Float32, size(x))], state, "list")
+        v .= 0.5f0 .* v .+ dx
+        x .-= Float32(lr / total) .* v
+    end
+    return nothing
+end
+"""
+
+FEW_BITS = {"dtype": torch.bfloat16, "master_bits": 24, "state_bits": 8}
+
+
+def new_run(seed=0, *, sharded=False, rule=RULE, dtype=torch.float32, **options):
     torch.manual_seed(seed)
     # Five rows split unevenly, and one row leaves the second rank with nothing.
-    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).to(dtype)
     if sharded:
         from torch.distributed.fsdp import fully_shard
 
@@ -47,6 +64,7 @@ def new_run(seed=0, *, sharded=False, rule=RULE, **options):
 
 def steps(model, optimizer, count):
     x = DATA.chunk(2)[distributed.get_rank()] if distributed.is_initialized() else DATA
+    x = x.to(next(model.parameters()).dtype)
     for _ in range(count):
         optimizer.zero_grad()
         (model(x) - x.prod(dim=1, keepdim=True)).square().mean().backward()
@@ -63,13 +81,25 @@ def both(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
-def resume(model, optimizer, folder):
+def resume(model, optimizer, folder, name="saved"):
     state = both(model, optimizer)
-    dcp.load(state, checkpoint_id=folder / "saved", no_dist=not distributed.is_initialized())
+    dcp.load(state, checkpoint_id=folder / name, no_dist=not distributed.is_initialized())
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
     return steps(model, optimizer, 3)
+
+
+def saved_and_resumed(folder, name, **options):
+    model, optimizer = new_run(sharded=True, **options)
+    steps(model, optimizer, 3)
+    dcp.save(both(model, optimizer), checkpoint_id=folder / name)
+    plain = torch.utils._pytree.tree_map(lambda x: whole({0: x})[0], optimizer.state_dict())
+    return {
+        "checkpoint": copy.deepcopy((whole(model.state_dict()), plain)),
+        "on": steps(model, optimizer, 3),
+        "resumed": resume(*new_run(seed=1, sharded=True, **options), folder, name),
+    }
 
 
 def train(folder):
@@ -88,6 +118,8 @@ def train(folder):
         "on": steps(model, optimizer, 3),
         "resumed": resume(*new_run(seed=1, sharded=True), folder),
         "in_backward": steps(*new_run(sharded=True, in_backward=True), 3),
+        "few_bits": saved_and_resumed(folder, "few_bits", **FEW_BITS),
+        "together": saved_and_resumed(folder, "together", rule=TOGETHER, together=True),
         "state_lengths": [len(state["v"].to_local()) for state in optimizer.state.values()],
         "errors": [caught(lambda run=run: steps(*run, 1)) for run in failing],
     }

@@ -45,13 +45,13 @@ PYTHON_SERVES = {
         write_staged=Staging.write_back store_state=Staging.store""",
     "_optimizer.resident": """outlines=Resident.outlines reserve_state=Resident.reserve
         form_units=Resident.form_units check_room=Resident.check_room
-        store_resident=Resident.store""",
+        store_resident=Resident.store reserve_compact=Resident.reserve_compact""",
     "_optimizer.work": "note_progress=Work.note_progress back_up=Work.back_up",
     "_kernels.tensors": """outline new_storage tensor_of on_host copy_into draw_into reduce_into
         multiply_into take_into put_into""",
     "_kernels.launches": "run_kernels",
     "_kernels.linalg": "compute_into",
-    "_kernels.reductions": "reduce_kernel norm_kernels",
+    "_kernels.reductions": "sum_kernel reduce_kernel norm_kernels",
 }
 
 _PLACES = {

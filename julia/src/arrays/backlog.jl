@@ -16,6 +16,7 @@ struct Action
 end
 
 const KERNELS = Ref(0)
+const MIB = 2^20
 
 Base.@kwdef mutable struct Backlog
     const task::Task = current_task()
@@ -26,7 +27,8 @@ Base.@kwdef mutable struct Backlog
     const pinned::Vector{Lease} = Lease[]
     before_landing::Any = Returns(nothing)
     has_landed::Bool = false
-    allocated::Int = 0 # bytes made since `drop_landed!` last looked
+    worth_collecting::Int = MIB # bytes
+    allocated::Int = 0          # bytes made since `drop_landed!` last looked
 end
 
 "The backlog that this task's writes may join: not that of a caller which Python is between."
@@ -72,17 +74,24 @@ function postponing(f; is_update::Bool = true)
     end
 end
 
-const MIB = 2^20
-
 "Only the collector knows whether an array that a rule made is still in use."
 function drop_temporaries!(backlog::Backlog; full::Bool = false)
-    sum(storage_bytes, backlog.made; init = 0) < MIB && return nothing
+    sum(storage_bytes, backlog.made; init = 0) < backlog.worth_collecting && return nothing
     full ? (LEDGER.full_collections += 1) : (LEDGER.minor_collections += 1)
     GC.gc(full)
     for storage in backlog.made
         storage.ref.value === nothing && drop!(storage)
     end
     return nothing
+end
+
+"""
+Whether the governor can be left out. Its collection in the middle of an update would age the temporaries
+that are in use, and only a full one could then free them.
+"""
+function collects_for_itself()
+    backlog = own_backlog()
+    return backlog !== nothing && backlog.is_update && backlog.allocated < 128MIB
 end
 
 "Between two updates: free the temporaries that have been allocated, once they are worth a collection."
@@ -167,6 +176,7 @@ end
 function use!(backlog::Backlog, storage::Storage, number::Int)
     storage.last_kernel == number && return nothing
     storage.last_kernel = number
+    storage.uses += 1
     storage.tensor === nothing && return nothing
     return guarded(() -> last(push!(backlog.pinned, lease_of(storage.tensor))).holds += 1)
 end

@@ -38,7 +38,7 @@ function reduced(
     operands = Operand[load.value for load in reading.loads]
     program = program_giving(converted(node, wide), Program(; operands))
     land_before(program.operands)
-    total = cross(; landing = true) do
+    total = cross(; landing = true, quiet = collects_for_itself()) do
         ask(
             :reduce_kernel,
             text_of(program),
@@ -58,14 +58,41 @@ function reduced_along(
     dims,
     init,
 )
-    values = is_copy(bc) && only(bc.args) isa TorchArray ? only(bc.args) : copy(bc)
-    refuse_if_split(values, "reduce along some axes of")
-    size = map(length, reduced_indices(axes(values), dims))
-    result = similar(values, first(reduction_types(op, eltype(values))), size)
-    along = Any[ndims(values) - axis for axis in 1:ndims(values) if axis in dims]
-    ask_torch(:reduce_into, result, Operand(values), name, along)
-    values === first(bc.args) || release!(values)
+    is_array = is_copy(bc) && only(bc.args) isa TorchArray
+    like = refuse_if_split(longest_in(bc), "reduce along some axes of")
+    size = map(length, reduced_indices(axes(bc), dims))
+    result = is_array || name != "sum" ? nothing : summed(bc, like, size)
+    if result === nothing
+        values = is_array ? like : copy(bc)
+        result = similar(values, first(reduction_types(op, eltype(values))), size)
+        along = Any[ndims(values) - axis for axis in 1:ndims(values) if axis in dims]
+        ask_torch(:reduce_into, result, Operand(values), name, along)
+        is_array || release!(values)
+    end
     return init === nothing ? result : broadcast!(op, result, init, result)
+end
+
+"The sums, with no array of the terms; or `nothing`, unless those are floats from a whole array."
+function summed(@nospecialize(bc::Broadcasted), like::TorchArray, size::Dims)
+    reading = Reading(Base.size(bc), like)
+    node = as_node(element_of(bc, reading))
+    node.type in (Float32, Float64) && prod(reading.size) > 0 || return nothing
+    check_places(place_of(like), reading)
+    is_whole(a) = all((a.strides .!= 0) .| (a.size .== 1))
+    any(is_whole, program_giving(node).operands) || return nothing
+    result = fill!(similar(like, node.type, size), false)
+    program = Program()
+    total = Node(
+        :add_up,
+        node.type,
+        input(:load, node.type, stretched(Operand(result), reading.size)),
+        node,
+    )
+    write_line!(program, :store, Nothing, 0, line!(program, total))
+    cross(; own = true, quiet = collects_for_itself()) do
+        ask(:sum_kernel, text_of(program), program.scalars, loop_of(program))
+    end
+    return result
 end
 
 function Base.mapreduce(
@@ -130,7 +157,7 @@ function LinearAlgebra.norm(a::TorchArray{T}, p::Real = 2) where {T}
     isinf(p) && return R(p > 0 ? maximum(abs, a) : minimum(abs, a))
     W = promote_type(R, Float32)
     powers(scale) = sum(x -> p == 2 ? abs2(x / scale) : abs(x / scale)^W(p), a)
-    scale, total = one(W), powers(one(W))
+    scale, total = one(W), p == 2 && T === W ? sum(abs2, a) : powers(one(W))
     if !(floatmin(W) / eps(W) < total < Inf)
         scale = W(LinearAlgebra.norm(a, copysign(Inf, p)))
         0 < scale < Inf || return R(scale)

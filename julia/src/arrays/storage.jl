@@ -23,6 +23,7 @@ Base.@kwdef mutable struct Storage
     needed::Bool = false  # its values must be in memory
     written::Bool = false # a write to it has begun, and does not merely wait
     last_kernel::Int = 0
+    uses::Int = 0 # by so many kernels
     owner::Int = 0 # which of the parameters that a rule has at once it is of, or was made from
 end
 
@@ -55,7 +56,9 @@ function begin_write!(storage::Storage)
 end
 
 "Have torch do some of a `TorchArray`'s work, which is no reason to bring a model up to date."
-ask_torch(name::Symbol, @nospecialize(args...)) = ask(name, args...; own = true)
+function ask_torch(name::Symbol, @nospecialize(args...))
+    return ask(name, args...; own = true, quiet = collects_for_itself())
+end
 
 function release!(storage::Storage)
     storage.dropped = true
@@ -124,13 +127,14 @@ function to_python(a::Operand, ::Outbound)
     )
 end
 
-"The fewest axes that cover `operands`, of one size, in the order of the first one's memory."
+"The fewest axes that cover `operands`, of one size, in the order of the first whole one's memory."
 function merged_axes(operands::Vector{Operand})
     lead = first(operands)
     is_split(lead.storage.place) &&
         return [lead.storage.place.held], [[1] for _ in operands]
     size, strides = Int[], [Int[] for _ in operands]
-    for axis in sortperm(lead.strides; rev = true)
+    whole = findfirst(a -> !any(iszero, a.strides), operands)
+    for axis in sortperm(operands[something(whole, 1)].strides; rev = true)
         n = lead.size[axis]
         n == 1 && continue
         joins = !isempty(size) &&

@@ -30,25 +30,58 @@ end
 
 function postpone_copy!(target::Operand, source::Operand)
     load = input(:load, source.eltype, source)
-    return postponing(
-        backlog -> postpone!(backlog, target, load, [load]);
-        is_update = false,
-    )
+    return postponing(; is_update = false) do backlog
+        postpone!(backlog, target, converted(load, target.eltype), [load])
+    end
 end
 
-"Round what was written to `a` into its tensor, in the last kernel that used it if that still waits."
+"Round what was written to `a` into its tensor."
 function write_back!(a::TorchArray)
-    has_copy(a.ref) || return nothing
-    target, source, backlog = prepare_write(a.ref.narrow),
-        wide_operand(a.ref),
-        own_backlog()
-    last_use = (; number = source.storage.last_kernel)
-    found = searchsorted(backlog.queue, last_use; by = entry -> entry.number)
+    has_copy(a.ref) && copy_early!(prepare_write(a.ref.narrow), wide_operand(a.ref))
+    return nothing
+end
+
+"The last kernel that uses `source`, if it still waits and could write it to `target` too."
+function kernel_for(backlog::Backlog, target::Operand, source::Operand)
+    number = source.storage.last_kernel
+    found = searchsorted(backlog.queue, (; number); by = entry -> entry.number)
     kernel = isempty(found) ? nothing : backlog.queue[first(found)]
-    kernel isa Kernel && can_join(kernel, target, [source]) ||
-        return postpone_copy!(target, source)
-    load = input(:load, Float32, source)
-    return join_kernel!(backlog, kernel, target, load, [load])
+    is_free = kernel isa Kernel && target.storage.last_kernel <= number
+    return is_free && can_join(kernel, target, [source]) ? kernel : nothing
+end
+
+"Copy in the kernel that last used `source`, which then need not outlast it."
+function copy_early!(target::Operand, source::Operand)
+    backlog = own_backlog()
+    kernel = @something kernel_for(backlog, target, source) return postpone_copy!(
+        target,
+        source,
+    )
+    load = input(:load, source.eltype, source)
+    return join_kernel!(backlog, kernel, target, converted(load, target.eltype), [load])
+end
+
+"""
+As `copy_early!`, to a `target` of zeros. If `source` began as zeros too, and one kernel at most has used
+it, that reads `target` in its place. So a first step has no more of its state in Float32 than later ones.
+"""
+function copy_into_zeros!(target::Operand, source::Operand)
+    (; storage) = source
+    is_zero = storage.tensor === nothing &&
+        storage.initial === 0.0 &&
+        source.eltype === Float32
+    is_zero && storage.uses == 0 && return nothing
+    kernel = is_zero && storage.uses == 1 ?
+        kernel_for(own_backlog(), target, source) :
+        nothing
+    if kernel !== nothing && !any(pair -> clashes(first(pair), source), kernel.loads)
+        map!(kernel.loads, kernel.loads) do (a, load)
+            a.storage === storage || return a => load
+            return target => (load.known = input(:load, Float32, target))
+        end
+        storage.needed = false
+    end
+    return copy_early!(target, source)
 end
 
 "Let go of the Float32 storage of `a`, if it has one."

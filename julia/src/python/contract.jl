@@ -24,9 +24,9 @@ const PYTHON_SERVES = Symbol.(split(
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
     differentiate_flat
     staged_lists fetch_staged write_staged store_state form_units outlines store_resident
-    note_progress reserve_state check_room back_up
+    note_progress reserve_state reserve_compact check_room back_up
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
-    take_into put_into compute_into run_kernels reduce_kernel norm_kernels
+    take_into put_into compute_into run_kernels sum_kernel reduce_kernel norm_kernels
     Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward
     """,
 ))

@@ -5,6 +5,7 @@
 Base.@kwdef mutable struct DeviceStep
     const resident::Object # a `Resident` of `pybridge/_optimizer/resident.py`
     const widens::Bool
+    const is_compact::Bool # whether `state_bits` is set
     const is_trial::Bool # of a formula on bundles, which is given up unless it allocates nothing
     const stateful::IdDict{Type, Bool} = IdDict() # by the type of the rule's arguments
     const inputs::Vector{Vector{
@@ -28,10 +29,10 @@ function step_on_device!(
     updates = Any[group_update(rule, options, only_starts) for (options, _) in groups]
     negated = Bool[is_negated(options) && !only_starts for (options, _) in groups]
     function attempt(; bundles::Bool, is_trial::Bool)
-        counts = ask(:form_units, resident, bundles; own = true)
+        is_compact, counts = ask(:form_units, resident, bundles; own = true)
         units = [updates[i] => negated[i] for i in eachindex(groups) for _ in 1:counts[i]]
         return step_units!(
-            DeviceStep(; resident, widens = takes_float32(rule), is_trial),
+            DeviceStep(; resident, widens = takes_float32(rule), is_compact, is_trial),
             units,
         )
     end
@@ -65,7 +66,7 @@ function step_units!(step::DeviceStep, units::Vector)
         end
     end
     rehearse(backlog) = trace_all!(
-        DeviceStep(; step.resident, step.widens, step.is_trial),
+        DeviceStep(; step.resident, step.widens, step.is_compact, step.is_trial),
         backlog,
     )
     try
@@ -211,15 +212,46 @@ function end_unit!(
     for (key, value) in unit.received
         value isa TorchArray && !haskey(changed, key) && key ∉ removed && write_back!(value)
     end
-    number = unit.number
+    number, is_new = unit.number, false
+    for (key, value) in (step.is_compact ? collect(changed) : ())
+        value isa Operand && value.eltype <: AbstractFloat || continue
+        if store_in_place!(get(unit.received, key, nothing), value)
+            delete!(changed, key)
+        elseif store_anew!(step, unit, key, value)
+            delete!(changed, key)
+            is_new, backlog.worth_collecting = true, MIB ÷ 16
+        end
+    end
     any(value -> value isa Union{Operand, Array}, values(changed)) &&
         push!(step.unreserved, number => changed)
     storages = Storage[value.storage for value in values(changed) if value isa Operand]
     return afterwards!(backlog, storages) do
-        isempty(changed) && isempty(removed) ||
+        !is_new && isempty(changed) && isempty(removed) ||
             ask(:store_resident, step.resident, number, changed, removed)
         step.done += 1
     end
+end
+
+"Write a new array over the compact one that it replaces, and say whether there is such a one."
+function store_in_place!(@nospecialize(old), new::Operand)
+    target = old isa TorchArray ? old.ref.narrow : nothing
+    fits = target !== nothing && sizeof(new.eltype) >= 4 && is_like(target, new)
+    fits && copy_early!(target, new)
+    return fits
+end
+
+is_like(a::Operand, b::Operand) = a.size == b.size && a.storage.place == b.storage.place
+
+"Write a new array to compact memory, and say whether it is of a kind that is kept so."
+function store_anew!(step::DeviceStep, unit::Unit, key::String, new::Operand)
+    is_split(place_of(unit.x)) && !is_like(Operand(unit.dx), new) && return false
+    form = key, torch_dtype(new.eltype), Tuple(reverse(new.size))
+    outline = ask(:reserve_compact, step.resident, unit.number, form...; landing = true)
+    outline === nothing && return false
+    target = Operand(from_outline(outline...))
+    target.storage.owner = new.storage.owner
+    copy_into_zeros!(target, new)
+    return true
 end
 
 for_storing(@nospecialize(value)) = value

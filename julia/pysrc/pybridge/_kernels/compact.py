@@ -42,6 +42,10 @@ class Compact:
     def device(self) -> torch.device:
         return self.main.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.main.dtype
+
     def numel(self) -> int:
         return self.main.numel()
 

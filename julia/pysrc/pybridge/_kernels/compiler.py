@@ -1,4 +1,4 @@
-"""A function of flat operands and scalars, through `torch.compile`."""
+"""A function of operands and scalars, through `torch.compile`."""
 
 import functools
 import logging
@@ -16,17 +16,17 @@ _OPTIONS = {
     "cpp.dynamic_threads": True,  # or a kernel whose first tensor was small would have one thread
     "size_asserts": False,  # which repeat, at each launch, what the guards have checked
 }
-_MOST_LENGTHS = 4096
+_MOST_SHAPES = 4096
 _last = threading.local()  # its `launch` is the kernel that has just run, with its arguments
 
 
 class Compiled:
-    """For operands of fixed types and alignments, and rows of a fixed `width` if they have rows.
+    """For operands of fixed types, alignments and kinds of strides, and any `width` but 0 of rows.
 
     A call says whether it ran.
 
     Finding the kernel by torch's guards costs more than running it on a small tensor. They can
-    depend only on the length, so they are asked once for each.
+    depend only on the shape, so they are asked once for each.
     """
 
     def __init__(self, function: Callable[..., Any], width: int = 0) -> None:
@@ -43,12 +43,13 @@ class Compiled:
         # torch keeps compiled versions, and limits their number, for each code object.
         own = types.FunctionType(fused.__code__.replace(), globals(), closure=fused.__closure__)
         self._guarded = torch.compile(own, dynamic=True, backend=_inductor)
-        # By length: the kernel, its integers, and each argument's place among those and the inputs.
-        self._found: dict[int, tuple[Callable[..., Any], list[int], list[int]]] = {}
+        # By shape: the kernel, its integers, and each argument's place among those and the inputs.
+        self._found: dict[torch.Size, tuple[Callable[..., Any], list[int], list[int]]] = {}
 
-    def __call__(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
-        length = operands[0].numel()
-        if found := self._found.get(length):
+    def __call__(
+        self, shape: torch.Size, operands: list[torch.Tensor], scalars: list[torch.Tensor]
+    ) -> bool:
+        if found := self._found.get(shape):
             kernel, integers, order = found
             kernel(*map([*integers, *operands, *scalars].__getitem__, order))
             return True
@@ -59,8 +60,8 @@ class Compiled:
         kernel, args = vars(_last).pop("launch", (None, ()))  # A stance may force another back end.
         integers = [x for x in args if type(x) is int]
         places = {id(x): i for i, x in enumerate((*integers, *operands, *scalars))}
-        if args and len(self._found) < _MOST_LENGTHS and all(id(x) in places for x in args):
-            self._found[length] = kernel, integers, [places[id(x)] for x in args]
+        if args and len(self._found) < _MOST_SHAPES and all(id(x) in places for x in args):
+            self._found[shape] = kernel, integers, [places[id(x)] for x in args]
         return True
 
 

@@ -18,20 +18,22 @@ from pybridge._kernels.bundles import loops_of
 from pybridge._kernels.coding import Operands
 from pybridge._kernels.compact import Compact
 from pybridge._kernels.integers import FAULT
-from pybridge._kernels.programs import HOST, Program, program_for
+from pybridge._kernels.programs import HOST, Program, is_regular, program_for
 
 COMPILE_FROM = 2**16  # elements on the CPU, below which a call costs more than fusion saves
 FUSE_FROM = 3  # operations
 _LARGE_UPDATE = 2**20  # elements. It will be repeated, so even one operation repays compiling.
 _PIECES, _SMALLEST_PIECE = 256, 2**15
 _SCRATCH = 40  # bytes for each element of a piece: five Float64 values at once
+_CODED_PIECE, _CODED_SCRATCH = 2**13, 56  # the same on a device, with compact operands
 _PACK_UP_TO = 2**12  # elements; copying so few costs less than a call of their own
 _COPY = "load float32 1\nstore - 0 0"
 
 
-def scratch_bytes(lengths: list[int]) -> int:
-    """Room enough for the unfused pieces of an update of tensors of these lengths."""
-    return _SCRATCH * max(min(sum(lengths), _SMALLEST_PIECE), max(lengths) // _PIECES)
+def scratch_bytes(lengths: list[int], *, is_compact: bool) -> int:
+    """Room enough for the unfused pieces of an update of tensors of these lengths, on a device."""
+    smallest, each = (_CODED_PIECE, _CODED_SCRATCH) if is_compact else (_SMALLEST_PIECE, _SCRATCH)
+    return each * max(min(sum(lengths), smallest), max(lengths) // _PIECES)
 
 
 def pieces(operands: Operands, most: int = 0, *, whole_rows: bool = False) -> Iterator[Operands]:
@@ -124,7 +126,7 @@ class _Call:
             and sum(x[0].numel() for x in members) >= _LARGE_UPDATE
         ):
             return False
-        is_large = (program.is_flat(x, COMPILE_FROM) for x in members)
+        is_large = (is_regular(x, COMPILE_FROM) for x in members)
         return program.device.type != "cpu" or any(is_large)
 
 
@@ -171,8 +173,14 @@ def _run(
     on = functools.cache(lambda device: program.scalars(scalars, device) + flag)
 
     def launch(operands: Operands) -> None:
-        if not (fuses and program.run_fused(operands, on(HOST))):
-            for piece in pieces(operands, whole_rows=program.has_blocks):
+        if fuses and program.run_fused(operands, on(HOST)):
+            return
+        if program.is_copy(operands):
+            operands[0].copy_(operands[1])
+        else:
+            is_tight = program.is_coded and program.device != HOST
+            most = is_tight * max(_CODED_PIECE, operands[0].numel() // _PIECES)
+            for piece in pieces(operands, most, whole_rows=program.has_blocks):
                 program.eager(piece, on(program.device))
 
     packs: list[list[Operands]] = []

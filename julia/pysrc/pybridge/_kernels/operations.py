@@ -49,6 +49,13 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "round_to_bfloat16": _round_to_bfloat16,
 }
 
+
+def _add_up(target: Tensor, values: Tensor) -> Tensor:
+    """Along the axes on which `target` has one element."""
+    axes = [axis for axis, length in enumerate(target.shape) if length == 1]
+    return target + (values.sum(axes, keepdim=True) if axes else values)
+
+
 _OF_COMPACT: dict[str, Callable[..., Any]] = {
     "from_weights": compact.from_weights,
     "to_weights": compact.to_weights,
@@ -63,7 +70,7 @@ def _function(op: str, dtype: str) -> Callable[..., Any]:
     """`dtype` is that of its last argument."""
     own = OF_WIDE_UNSIGNED if dtype in ("uint16", "uint32", "uint64") else {}
     table = (_OF_FLOATS if "float" in dtype else own) | OF_INTEGERS | _OF_COMPACT
-    return table.get(op) or getattr(torch, op)
+    return _add_up if op == "add_up" else table.get(op) or getattr(torch, op)
 
 
 # Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.

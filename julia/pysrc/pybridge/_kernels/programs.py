@@ -50,6 +50,7 @@ class Program:
         self.written = [x.args[0] for x in lines if x.op == "store"]
         self.eager = function_of(lines, is_fused=False)
         self.arithmetic = sum(x.op not in _NO_ARITHMETIC for x in lines) + 10 * len(codes)
+        self.is_coded = bool(codes)
         self.has_blocks = any(not main.is_floating_point for _, main, _ in codes)
         self.may_fault = any(x.op == "fault" for x in lines)
         self.can_fuse = (
@@ -68,14 +69,15 @@ class Program:
             for number, dtype in self._scalars
         ]
 
-    def is_flat(self, operands: list[torch.Tensor], least: int) -> bool:
-        """Whether they are packed vectors, or else packed rows of blocks, of `least` elements."""
-        is_packed = self.has_blocks or all(x.stride() == (1,) for x in operands)
-        return is_packed and operands[0].numel() >= least and len(operands[0]) > 1
+    def is_copy(self, operands: list[torch.Tensor]) -> bool:
+        """Whether ``operands[0].copy_(operands[1])`` does the same, with no temporary."""
+        ops = [x.op for x in self.lines]
+        is_direct = ops == ["load", "cast", "store"] and self.lines[1].dtype == _name(operands[0])
+        return len(operands) == 2 and (is_direct or ops == ["load", "store"])
 
     def run_fused(self, operands: list[torch.Tensor], scalars: list[torch.Tensor]) -> bool:
         """Whether it could. If not, nothing was written."""
-        if not self.can_fuse or self.device.type in _uncompiled or not self.is_flat(operands, 2):
+        if not self.can_fuse or self.device.type in _uncompiled or not is_regular(operands, 2):
             return False
         storages = [private.storage_id(x.untyped_storage()) for x in operands]
         if any(storages.count(storages[i]) > 1 for i in self.written):
@@ -90,15 +92,17 @@ class Program:
         aligned = [x.storage_offset() * x.itemsize % 16 == 0 for x in operands]
         if any(aligned[i] and operands[i].data_ptr() % 16 for i in self.written):
             return False
-        kind = (*aligned, *[x.dtype for x in operands], *operands[0].shape[1:])
+        kind: tuple[Any, ...] = (*aligned, *[x.dtype for x in operands])
+        shape, width = operands[0].shape, operands[0].shape[-1] * self.has_blocks
+        if len(shape) == 2:
+            operands = list(map(unexpanded, operands))
+            kind += width, *[(x.shape[0] > 1, x.shape[1] > 1, x.is_contiguous()) for x in operands]
         if kind not in self._compiled:
-            self._compiled[kind] = Compiled(
-                function_of(self.lines, is_fused=True), *operands[0].shape[1:]
-            )
+            self._compiled[kind] = Compiled(function_of(self.lines, is_fused=True), width)
         if (compiled := self._compiled[kind]) is None:
             return False
         try:
-            return compiled(operands, [*scalars, _TRUE])
+            return compiled(shape, operands, [*scalars, _TRUE])
         except private.CompileError as error:
             self._compiled[kind] = None
             self._give_up(str(error).strip().partition("\n")[0])
@@ -121,6 +125,30 @@ class Program:
                 "times slower. torch said: %s",
                 reason,
             )
+
+
+def _name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def is_regular(operands: list[torch.Tensor], least: int) -> bool:
+    """Whether they have `least` elements, and strides that follow from their shape.
+
+    Each is a packed vector, or else a packed matrix, its transpose, a row or a column.
+    """
+    shape = operands[0].shape
+    if shape.numel() < least or len(shape) > 2 or 1 in shape:
+        return False
+    if len(shape) == 1:
+        return all(x.stride() == (1,) for x in operands)
+    others = (1, shape[0]), (0, 1), (1, 0), (0, 0)
+    return all(x.stride() == (x.shape[1], 1) or x.stride() in others for x in operands)
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    if 0 not in (strides := tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 _program = functools.lru_cache(maxsize=1024)(Program)

@@ -1,6 +1,7 @@
-"""Reducing a program's values to a number, a piece at a time and over all ranks."""
+"""Reducing a program's values, with no array to hold them all."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,13 @@ import torch
 from pybridge._kernels import shards
 from pybridge._kernels.bundles import is_empty, loops_of
 from pybridge._kernels.compact import Compact
-from pybridge._kernels.launches import Faults, decoded, laid_out, pieces
-from pybridge._kernels.programs import program_for
+from pybridge._kernels.launches import COMPILE_FROM, Faults, decoded, laid_out, pieces
+from pybridge._kernels.programs import HOST, program_for, unexpanded
+
+_PRODUCT = re.compile(
+    r"load (float32|float64) 0\n(?:mul \1 0 0\ngive - 1|load \1 [01]\nmul \1 0 1\ngive - 2)\n"
+)
+_LONGEST_DOT = 2**18  # elements, over which BLAS's own sum stays exact enough
 
 
 def _values(text: str, scalars: list[Any], loop: list[Any]) -> Iterator[torch.Tensor]:
@@ -36,10 +42,35 @@ def _reduced(reduce: Any, values: Iterator[torch.Tensor]) -> torch.Tensor:
     return total
 
 
+def _products(text: str, loop: list[Any]) -> Iterator[torch.Tensor] | None:
+    """Partial sums by BLAS, if the program only multiplies two packed vectors, or squares one."""
+    if (found := _PRODUCT.fullmatch(text)) is None or is_empty(loop):
+        return None
+    [operands] = loops_of(loop)
+    if any(x.dtype != getattr(torch, found[1]) or x.stride() != (1,) for x in operands):
+        return None
+    return (torch.dot(piece[0], piece[-1]) for piece in pieces(operands, _LONGEST_DOT))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def sum_kernel(text: str, scalars: list[Any], loop: list[Any]) -> None:
+    """Run a program that adds its values up in its first operand, which is expanded."""
+    [operands] = loops_of(loop)
+    program, faults = program_for(text, operands[0].device, scalars), Faults()
+    flag, is_large = faults.flag_for(program), operands[0].numel() >= COMPILE_FROM
+    if not (is_large and program.run_fused(operands, program.scalars(scalars, HOST) + flag)):
+        inputs = program.scalars(scalars, program.device) + flag
+        for target, *sources in pieces(operands):
+            program.eager([unexpanded(target), *sources], inputs)
+    faults.check()
+
+
 def reduce_kernel(text: str, scalars: list[Any], loop: list[Any], name: str, number: int) -> Any:
     """torch's function `name` of all the program's values, over the ranks of sharding `number`."""
     reduce = getattr(torch, name)
-    total = _reduced(reduce, _values(text, scalars, loop))
+    products = _products(text, loop) if name == "sum" else None
+    total = _reduced(reduce, products or _values(text, scalars, loop))
     if number:
         rows = shards.gathered(torch.stack([total, torch.full_like(total, is_empty(loop))]), number)
         total = reduce(rows[rows[:, 1] == 0, 0])

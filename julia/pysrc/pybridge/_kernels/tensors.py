@@ -155,7 +155,7 @@ def multiply_into(
     target: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: Any, beta: Any, dtype: str
 ) -> None:
     """Julia's `mul!`. The axes are reversed, so the factors change places."""
-    rows, a, b = (torch.atleast_2d(x).to(getattr(torch, dtype)) for x in (target, a, b))
+    rows, a, b = ((x if x.ndim == 2 else x[None]).to(getattr(torch, dtype)) for x in (target, a, b))
     rows.addmm_(b, a, alpha=alpha, beta=beta)
     if rows.dtype != target.dtype:
         target.copy_(rows.view(target.shape))

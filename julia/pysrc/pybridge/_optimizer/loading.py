@@ -10,7 +10,7 @@ from pybridge._kernels import shards
 from pybridge._optimizer import checkpoints, from_torch
 from pybridge._optimizer.modes import MODE
 from pybridge._optimizer.nesting import JOINT, State, flattened
-from pybridge._optimizer.states import HALF, OURS, SHARED, STEPS, OpenState, with_tensors
+from pybridge._optimizer.states import HALF, OURS, SHARED, STEPS, OpenState, shape_of, with_tensors
 from pybridge._optimizer.stepper import Stepper
 
 
@@ -71,7 +71,7 @@ def _check_with_rule(
 
 def _outlines(state: State) -> State:
     return {
-        key: tuple(value.shape) if isinstance(value, torch.Tensor) else value
+        key: tuple(shape_of(key, value, state)) if isinstance(value, torch.Tensor) else value
         for key, value in flattened(state).items()
         if JOINT not in key and not key.startswith(OURS)
     }

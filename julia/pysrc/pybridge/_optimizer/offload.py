@@ -18,7 +18,7 @@ from pybridge._kernels.compact import BLOCK, scales_shape
 from pybridge._memory.moving import check_memory, is_dense, reach
 from pybridge._memory.pipeline import Piece, Pipeline, has_streams
 from pybridge._optimizer.nesting import State
-from pybridge._optimizer.states import SCALES, OpenState, is_blank
+from pybridge._optimizer.states import SCALES, OpenState, is_blank, scales_key
 from pybridge._optimizer.stepper import Arguments, Step
 
 Members = dict[int, list[torch.Tensor]]  # by the number of their group
@@ -254,5 +254,6 @@ def _state_of(piece: Piece, state: State) -> State:
                 blocks = slice(piece.span.start // BLOCK, -(-piece.span.stop // BLOCK))
                 part[key] = value.view(-1)[blocks].view(scales_shape(shape, is_sharded=False))
             else:
-                part[key] = value.view(-1)[piece.span].view(shape)
+                more = (1,) * (scales_key(key, value) in state)
+                part[key] = value.view(-1)[piece.span].view(shape + more)
     return part

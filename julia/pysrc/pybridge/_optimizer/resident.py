@@ -23,15 +23,16 @@ class Resident(Work):
     def __init__(self, *work: Any) -> None:
         super().__init__(*work)
         self._reserved: dict[tuple[int, str], tuple[Any, bool]] = {}
+        self._compact: dict[int, State] = {}  # by unit: new entries, which its kernels fill
         align(self.parameters)
 
-    def form_units(self, bundles: bool) -> tuple[int, ...]:
-        """How many each group has."""
+    def form_units(self, bundles: bool) -> tuple[bool, tuple[int, ...]]:
+        """Whether their state is compact, and how many each group has."""
         self._weights: list[Any] = self.parameters
         if self._open:
             self._weights = [self._extended(i, p) or p for i, p in enumerate(self.parameters)]
         kinds = kinds_of(self._weights, self.gradients, self.states) if bundles else {}
-        self.units, self.done = [], None
+        self.units, self.done, self._compact = [], None, {}
         counts, start = [], 0
         for _, count in self.groups:
             units = collections.defaultdict(list)
@@ -40,7 +41,7 @@ class Resident(Work):
             self.units += units.values()
             counts.append(len(units))
             start += count
-        return tuple(counts)
+        return bool(self.manner.bits.state), tuple(counts)
 
     def outlines(self, number: int) -> list[Any]:
         """Of the weights, the gradient and the state: each key, then a flag, then its value."""
@@ -97,6 +98,17 @@ class Resident(Work):
                     target = value if is_own else torch.empty_like(value, device=device)
                 self._reserved[index, key] = target, is_own
 
+    def reserve_compact(self, number: int, key: str, dtype: str, shape: Any) -> Any:
+        """The outline of zeros for a new array, or None unless it is to be compact."""
+        index, *others = self.units[number]
+        like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+        if others or not (target := self._target_for(index, like, None)):
+            return None
+        for part in (target.main, target.extra):
+            part.zero_()
+        self._compact.setdefault(number, {})[key] = target
+        return outline(target)
+
     def check_room(self, nbytes: int) -> None:
         """Run out of memory now, if the kernels' own `nbytes` and their scratch would later."""
         if not nbytes and len(self.parameters) == 1:  # Its first piece would fail before it wrote.
@@ -106,12 +118,15 @@ class Resident(Work):
             if not parameter.is_cpu:  # where an allocation that is not used proves nothing
                 lengths[parameter.device].append(parameter.numel())
         for device, numbers in lengths.items():
-            torch.empty(nbytes + scratch_bytes(numbers), dtype=torch.uint8, device=device)
+            scratch = scratch_bytes(numbers, is_compact=bool(self.manner.bits.state))
+            torch.empty(nbytes + scratch, dtype=torch.uint8, device=device)
 
     def store(self, number: int, changed: State, removed: list[str]) -> None:
         self._before_storing(self.units[number], changed)
         for index, key in itertools.product(self.units[number], removed):
             del self.states[index][key]
+        if number in self._compact:
+            self.states[self.units[number][0]].update(self._compact.pop(number))
         if not any(isinstance(value, torch.Tensor) for value in changed.values()):
             for index in self.units[number]:
                 self.states[index].update(changed)
@@ -129,4 +144,5 @@ class Resident(Work):
 
     def undo(self, are_copies: bool) -> tuple[list[int], list[int]]:
         self._reserved.clear()  # or the error's traceback would hold them
+        self._compact.clear()
         return super().undo(are_copies)

@@ -1,7 +1,10 @@
 """A parameter's state as the optimiser stores it, and as a step works on it.
 
-Stored, it holds only tensors and plain values, and pybridge's own entries start with `OURS`. Open, it
-is flat, it has only the rule's entries, and each array that is kept in few bits is one `Compact`.
+Stored, it holds only tensors and plain values, and pybridge's own entries start with `OURS`. Open,
+it is flat, it has only the rule's entries, and each array in few bits is one `Compact`.
+
+torch.distributed.checkpoint fills a state by keys and shapes, and converts types in silence. So that
+it refuses other bits, stored codes have one more axis, of length 1, and their scales' key has the bits.
 """
 
 import math
@@ -20,7 +23,7 @@ OURS = "pybridge:"
 LOW = OURS + "low"  # the weights' extra bits
 STEPS = OURS + "steps"  # so far, which choose the threshold for rounding
 SHARED = OURS + "shared"  # the state of a rule that takes its parameters together
-SCALES = OURS + "scales:"
+SCALES = OURS + "scales"
 
 _INTEGERS = {8: torch.int8, 16: torch.int16}
 _GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples spread most evenly between 0 and 1
@@ -31,8 +34,15 @@ def is_blank(state: State | None) -> bool:
     return not state or all(key.startswith(OURS) for key in state)
 
 
-def scales_key(key: str) -> str:
-    return SCALES + key.replace("/", "//").replace(JOINT, "/")
+def scales_key(key: str, codes: Any) -> str | None:
+    """Where the scales of the entry `key` are, if `codes` could be its codes."""
+    path = key.replace("/", "//").replace(JOINT, "/")
+    return f"{SCALES}{8 * codes.itemsize}:{path}" if _is_coded(codes) else None
+
+
+def shape_of(key: str, value: torch.Tensor, state: State) -> torch.Size:
+    """That of the array which the rule gets for this tensor of a stored `state`."""
+    return value.shape[:-1] if scales_key(key, value) in state else value.shape
 
 
 def own_part(whole: Compact) -> Compact:
@@ -96,11 +106,12 @@ class OpenState:
         self._state, self._weights, self._device, self._bits = state, weights, device, bits
         self._ours = {key: value for key, value in state.items() if key.startswith(OURS)}
         self.threshold: float = (0.5 + is_step * self._ours.get(STEPS, 0) * _GOLDEN) % 1
+        self._stored: dict[Compact, torch.Tensor] = {}
         flat = flattened({key: value for key, value in state.items() if key not in self._ours})
         for key, value in flat.items():
-            scales = self._ours.pop(scales_key(key), None)
-            if scales is not None and _is_coded(value):
-                flat[key] = Compact(value, scales, self.threshold)
+            if (name := scales_key(key, value)) and name in self._ours:
+                flat[key] = Compact(value.squeeze(-1), self._ours.pop(name), self.threshold)
+                self._stored[flat[key]] = value
         _replace(state, flat)
 
     def settle(self) -> None:
@@ -142,7 +153,8 @@ class OpenState:
         flat = dict(self._state)
         for key, value in flat.items():
             if type(value) is Compact:
-                flat[key], self._ours[scales_key(key)] = value.main, value.extra
+                flat[key] = self._stored[value] if value in self._stored else value.main[..., None]
+                self._ours[str(scales_key(key, value.main))] = value.extra
         if took_step and any(self._bits):
             self._ours[STEPS] = self._ours.get(STEPS, 0) + 1
         _replace(self._state, nested(flat) | self._ours)
@@ -198,20 +210,18 @@ def fault_in(state: State, weights: torch.Tensor) -> str | None:
         return "the weights' low bits are of another shape or type"
     if type(state.get(STEPS, 0)) is not int or type(state.get(SHARED, {})) is not dict:
         return f"{STEPS!r} or {SHARED!r} is of another type"
-    arrays = {scales_key(key): value for key, value in flattened(state).items()}
+    arrays = {scales_key(key, value): value for key, value in flattened(state).items()}
     for key, scales in state.items():
-        if key.startswith(SCALES):
-            codes = arrays.get(key)
-            is_pair = _is_coded(codes) and getattr(scales, "dtype", None) == torch.float32
-            if (
-                codes is None
-                or not is_pair
-                or not any(
-                    scales.shape == scales_shape(codes.shape, is_sharded=x) for x in (False, True)
-                )
-            ):
-                return f"{key!r} does not fit its codes"
+        if key.startswith(SCALES) and not (key in arrays and _are_scales_of(scales, arrays[key])):
+            return f"{key!r} does not fit its codes"
     return None
+
+
+def _are_scales_of(scales: Any, codes: torch.Tensor) -> bool:
+    if getattr(scales, "dtype", None) != torch.float32 or codes.shape[-1:] != (1,):
+        return False
+    shape = codes.shape[:-1]
+    return any(scales.shape == scales_shape(shape, is_sharded=x) for x in {False, len(shape) > 1})
 
 
 def with_tensors(state: State, copy: Callable[[str, torch.Tensor], torch.Tensor]) -> State:
