@@ -12,6 +12,9 @@ const M = B[1:3, :] + 3I
             mean(abs2, A; dims = 1)
             mean(A .> 0; dims = (1, 2))
             std(A; dims = 2) .+ var(B; dims = 1, mean = mean(A; dims = 1))
+            sum!(abs2, similar(A, 4), A) .+
+                maximum!(similar(B, 1, 3), B) .+
+                mean!(similar(A, 4, 1), B)
             median(A) + quantile(vec(B), 0.3)
             normalize(A) + normalize!(B, 1)
         end
@@ -61,6 +64,24 @@ const M = B[1:3, :] + 3I
         end
     end
 
+    @testset "each of Base's functions of integers runs, or is refused in one line" begin
+        a, refusals = there(Int32[1, 2]), String[]
+        for name in names(Base), arrays in ((a,), (a, a))
+            f = Base.isdeprecated(Base, name) || getglobal(Base, name)
+            ones = Any[Int32(1) for _ in arrays]
+            f isa Function && applicable(f, ones...) || continue
+            PyBridge.is_arithmetic(f, ones, which(f, typeof.(ones))) || continue
+            reading = PyBridge.Reading(size(a), a)
+            try
+                PyBridge.trace(f, Any[PyBridge.element_of(x, reading) for x in arrays])
+            catch err
+                push!(refusals, (err::PyBridge.ExchangeError).msg)
+            end
+        end
+        @test any(contains("`gcd`"), refusals)
+        @test !any(contains(r"Overflow|\n"), refusals)
+    end
+
     @testset "falling ranges, lists and masks" begin
         @cases (A, B, v) begin
             A[:, end:-1:1]
@@ -95,6 +116,7 @@ const M = B[1:3, :] + 3I
             diag(A) .+ tr(M) .+ sum(diag(A, -2)) .+ diag(Symmetric(M, :L))
             (M[diagind(M)] .+= 1; M)
             (W = Symmetric(M); M .+= 1; W * v + (W + 2I) * (Hermitian(M, :L) * v))
+            triu!(copy(A), 1) + tril!(A)
             triu(A) + tril(A, -1) + A * UpperTriangular(M)
             LowerTriangular(M) \ v + inv(UpperTriangular(M)) * v
             issymmetric(S) + 2issymmetric(M) + 4isposdef(S) + 8isposdef(-S)
@@ -105,6 +127,7 @@ const M = B[1:3, :] + 3I
         @cases (A, S, M, v, w, Z) atol = 2.0e-5 begin
             ((U, σ, V) = svd(A); U * Diagonal(σ) * V' + abs.(U) .* σ')
             (F = svd(A'; full = true); F.V * F.Vt .+ size(F.U, 2))
+            svd!(copy(A)).S + eigen!(copy(S)).values + diag(qr!(copy(A)).R)
             (F = svd(Z); F.U * F.Vt)
             svdvals(A) .+ opnorm(A) .+ opnorm(A, 1) .+ opnorm(A, Inf) .+ det(M) .+ rank(A)
             ((λ, V) = eigen(Symmetric(M)); V * Diagonal(λ.^2) * V' + abs.(V))

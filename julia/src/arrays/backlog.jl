@@ -257,7 +257,9 @@ storages_of(kernel::Kernel) = Storage[
 function land_before(sources::Vector{Operand})
     backlog = own_backlog()
     backlog === nothing && return cross(Returns(nothing); own = true)
-    touches(pair) = any(source -> overlaps(source, first(pair)), sources)
+    # A rank whose shard is empty must land when the others do, since landing may ask for a collective.
+    meets(a, b) = overlaps(a, b) || is_split(a.storage.place) && a.storage === b.storage
+    touches(pair) = any(source -> meets(source, first(pair)), sources)
     any(kernel -> kernel isa Kernel && any(touches, kernel.stores), backlog.queue) &&
         backlog()
     return nothing

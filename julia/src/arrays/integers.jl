@@ -107,3 +107,8 @@ end
 
 Base.isodd(x::Traced) = x isa TracedInteger ? x & true == 1 : abs(rem(x, 2)) == 1
 Base.iseven(x::Traced) = x isa TracedInteger ? !isodd(x) : rem(x, 2) == 0
+
+# Base's methods of these for any `Real` would call themselves without end.
+for f in (:ispow2, :gcd, :lcm)
+    @eval Base.$f(::Traced) = throw(ArgumentError($("a kernel lacks `$f`")))
+end

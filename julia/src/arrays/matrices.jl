@@ -217,6 +217,14 @@ for W in (TorchMatrix, Reshaped{2}, Mirrored...)
     end
 end
 
+# Julia leaves the argument of these in no defined state.
+for (f!, f) in (:svd! => :svd, :eigen! => :eigen, :qr! => :qr)
+    @eval LinearAlgebra.$f!(a::TorchMatrix; options...) = LinearAlgebra.$f(a; options...)
+end
+
+LinearAlgebra.triu!(a::TorchMatrix, k::Integer) = a .= triu(a, k)
+LinearAlgebra.tril!(a::TorchMatrix, k::Integer) = a .= tril(a, k)
+
 for A in (
         TorchMatrix,
         Mirrored...,

@@ -107,6 +107,12 @@ function Base.mapreduce(
     return reduced(f, op, (a, others...), dims, init)
 end
 
+"As `sum!`, `maximum!` and `mean!` ask for it."
+function Base.mapreducedim!(f, op, result::TorchArray, a::AnyTorchArray)
+    dims = Tuple(axis for axis in 1:ndims(a) if size(result, axis) == 1)
+    return result .= op.(result, reshape(mapreduce(f, op, a; dims), size(result)))
+end
+
 for (f, op, empty) in ((:any, |, false), (:all, &, true), (:count, add_sum, 0))
     @eval begin
         Base.$f(test::Function, a::Reducible; dims = :) = reduced(

@@ -203,7 +203,6 @@ Base.isequal(x::Traced, y::Traced) = isnan(x) ?
     x == y && signbit(x) == signbit(y)
 Base.isunordered(x::Traced) = isnan(x)
 Base.minmax(x::Traced{T}, y::Traced{T}) where {T} = (min(x, y), max(x, y))
-Base.ispow2(::Traced) = throw(ArgumentError("`ispow2` counts the bits of an element"))
 Base.exp10(x::Traced) = 10^float(x)
 Base.deg2rad(x::Traced{T}) where {T} = x * deg2rad(one(T))
 Base.rad2deg(x::Traced{T}) where {T} = x * rad2deg(one(T))

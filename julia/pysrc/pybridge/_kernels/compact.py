@@ -131,10 +131,12 @@ def to_blocks(x: Tensor, codes: Tensor, _: Tensor, threshold: Tensor) -> tuple[T
     is_finite = magnitude < math.inf
     finite = torch.where(is_finite, x, 0)
     lowest = finite.amin(-1, keepdim=True)
-    largest, is_signed = torch.maximum(finite.amax(-1, keepdim=True), -lowest), lowest < 0
-    root = (magnitude / torch.where(largest > 0, largest, 1)).sqrt()
+    largest = torch.maximum(finite.amax(-1, keepdim=True), -lowest)
+    divisor = torch.where(largest > 0, largest, 1)
     # Or float32's own error could move a value that has not changed.
     threshold = threshold.clamp(top * 2.0**-19, 1 - top * 2.0**-19)
+    is_signed = (-lowest / divisor).clamp(min=0).sqrt() * top > threshold  # once it is rounded
+    root = (magnitude / divisor).sqrt()
     steps = _rounded(torch.where(is_signed, root, root.sqrt() * 2) * top, threshold)
     unsigned = torch.where(x > 0, steps.clamp(min=1), 0) - top
     code = torch.where(is_signed, steps.copysign(x), unsigned)

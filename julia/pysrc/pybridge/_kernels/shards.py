@@ -1,6 +1,7 @@
 """DTensors, of which each rank computes on its own part."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,14 @@ def sharded_like(local: torch.Tensor, other: Any, shape: Any) -> torch.Tensor:
     if not is_dtensor(other):
         return local
     return _from_local(local, other.device_mesh, other.placements, torch.Size(shape))
+
+
+def viewed(tensor: Any, view: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A view that keeps the rows. DTensor's own might be on another mesh that equals this one."""
+    if not is_dtensor(tensor):
+        return view(tensor)
+    shape = view(torch.empty(tensor.shape, device="meta")).shape
+    return sharded_like(view(own_part(tensor)), tensor, shape)
 
 
 def assembled(flat: torch.Tensor, offset: int, number: int) -> torch.Tensor:

@@ -95,7 +95,12 @@ class Resident(Work):
                 is_own = key in own and len(self.units[number]) == 1
                 with torch.inference_mode(False):
                     device = self.parameters[index].device
-                    target = value if is_own else torch.empty_like(value, device=device)
+                    room = (
+                        None if is_own else torch.empty_like(shards.own_part(value), device=device)
+                    )
+                    target = (
+                        value if room is None else shards.sharded_like(room, value, value.shape)
+                    )
                 self._reserved[index, key] = target, is_own
 
     def reserve_compact(self, number: int, key: str, dtype: str, shape: Any) -> Any:

@@ -110,7 +110,9 @@ class OpenState:
         flat = flattened({key: value for key, value in state.items() if key not in self._ours})
         for key, value in flat.items():
             if (name := scales_key(key, value)) and name in self._ours:
-                flat[key] = Compact(value.squeeze(-1), self._ours.pop(name), self.threshold)
+                flat[key] = Compact(
+                    shards.viewed(value, lambda x: x[..., 0]), self._ours.pop(name), self.threshold
+                )
                 self._stored[flat[key]] = value
         _replace(state, flat)
 
@@ -153,7 +155,10 @@ class OpenState:
         flat = dict(self._state)
         for key, value in flat.items():
             if type(value) is Compact:
-                flat[key] = self._stored[value] if value in self._stored else value.main[..., None]
+                stored = self._stored.get(value)
+                flat[key] = (
+                    shards.viewed(value.main, lambda x: x[..., None]) if stored is None else stored
+                )
                 self._ours[str(scales_key(key, value.main))] = value.extra
         if took_step and any(self._bits):
             self._ours[STEPS] = self._ours.get(STEPS, 0) + 1
