@@ -1,4 +1,4 @@
-"""Fine-tune pretrained distilgpt2 in float32, in plain bfloat16 and in few bits, and compare losses.
+"""Fine-tune pretrained distilgpt2 in float32, in plain bfloat16 and in few bits.
 
 The text is Python's language reference, from its standard library. Its last tenth is held out.
 """

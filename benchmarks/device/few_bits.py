@@ -29,9 +29,8 @@ Make = Callable[[Any], torch.optim.Optimizer]
 
 def compact_adamw(parameters: Any, **mode: bool) -> torch.optim.Optimizer:
     pybridge.include(ROOT / "examples/adamw.jl")
-    rule, bits = pybridge.seval("adamw!"), {"master_bits": 24, "state_bits": 8}
-    options: dict[str, Any] = {"on_device": True, "lr": 1e-3, "weight_decay": 0.01}
-    return pybridge.JuliaOptimizer(parameters, rule, **options, **bits, **mode)
+    options: dict[str, Any] = {"master_bits": 24, "state_bits": 8, "lr": 1e-3, **mode}
+    return pybridge.JuliaOptimizer(parameters, pybridge.seval("adamw!"), on_device=True, **options)
 
 
 def _bytes_each(shapes: Shapes, device: str, dtype: torch.dtype, make: Make) -> tuple[float, float]:

@@ -17,7 +17,7 @@ State = dict[str, Any]
 
 
 class Transcribed(torch.optim.Optimizer):
-    """`update(weights, gradient, state)` for each parameter. The tests hold the examples to these."""
+    """`update(weights, gradient, state)` for each parameter. Tests hold the examples to these."""
 
     def __init__(self, parameters: Any, update: Callable[..., None], **options: Any) -> None:
         super().__init__(parameters, {})

@@ -1,7 +1,7 @@
 "Means and spreads of a `TorchArray`, from its own sums."
 module PyBridgeStatisticsExt
 
-using PyBridge: PyBridge, AnyTorchArray, TorchArray
+using PyBridge: AnyTorchArray, TorchArray
 using Statistics: Statistics
 
 count_along(a, dims) = dims === (:) ? length(a) : prod(axis -> size(a, axis), unique(dims))

@@ -2,7 +2,7 @@
 
 using LinearAlgebra
 using PyBridge
-using PyBridge: ReadOnlyError, ReleasedError, TorchArray, postponing
+using PyBridge: TorchArray, postponing
 using Random
 using Serialization
 using Statistics

@@ -2,6 +2,8 @@
 
 include("agreement.jl")
 
+using PyBridge: ReadOnlyError, ReleasedError
+
 @testset "TorchArray" begin
     @testset "broadcasts" begin
         @cases (A, B, v, w) begin

@@ -1,6 +1,7 @@
 """What releases have stored still opens.
 
-`handles.jls` is from 7cd524e, and the other files are from 97c4325. The checkpoints are opened in
+`handles.jls` is from 7cd524e, `optimizer-2.pt` is from the first code that wrote its format, and
+the other files are from 97c4325. The checkpoints of format 1 are opened in
 `tests/optimizer/test_optimizer.py`, and the project in `tests/setup/test_packages.py`.
 """
 
@@ -11,8 +12,9 @@ import pytest
 import torch
 from children import ROOT, need_julia_package
 
-from pybridge import Objective, seval
+from pybridge import JuliaOptimizer, Objective, seval
 from pybridge._hosts import locate
+from pybridge._kernels.compact import from_weights
 
 DATA = ROOT / "tests/data"
 VALUES = torch.arange(6.0).reshape(2, 3)
@@ -32,6 +34,44 @@ def test_handles():
 def test_a_torch_array():
     found = load("torch-array.jls", "a -> a::PyBridge.TorchArray")
     torch.testing.assert_close(found, VALUES.t(), check_stride=True)
+
+
+FORMAT_2_RULE = """
+function (xs, dxs, states, shared)
+    shared["steps"] = get(shared, "steps", 0) + 1
+    for (x, dx, state) in zip(xs, dxs, states)
+        sums = get!(() -> (plain = zero(x), more = [zero(x), (nothing, "a")]), state, "sums")
+        sums.plain .+= dx
+        sums.more[1] .+= dx .* dx
+        x .-= (sums.plain .+ sums.more[1]) ./ (1024 * shared["steps"])
+    end
+end
+"""
+
+
+def format_2_optimizer():
+    weights = [torch.ones(n, dtype=torch.bfloat16, requires_grad=True) for n in ((2, 64), 70)]
+    for x in weights:
+        x.grad = torch.linspace(-1, 1, x.numel()).view(x.shape).bfloat16()
+    switch = seval("(x, state; training) -> x .*= training ? 2 : 0.5f0")
+    bits = {"master_bits": 24, "state_bits": 8}
+    return weights, JuliaOptimizer(
+        weights, seval(FORMAT_2_RULE), together=True, switch=switch, **bits
+    )
+
+
+def test_a_checkpoint_of_format_2():
+    """It was saved in eval mode, after one step."""
+    weights, optimizer = format_2_optimizer()
+    saved_weights, checkpoint = torch.load(DATA / "optimizer-2.pt", weights_only=True)
+    torch._foreach_copy_([x.data for x in weights], saved_weights)
+    optimizer.load_state_dict(checkpoint)
+    optimizer.train()
+    optimizer.step()
+    for x in weights:
+        low, gradient = optimizer.state[x]["pybridge:low"], x.grad.float()
+        expected = 1 - 2 * (gradient + gradient**2) / 1024
+        torch.testing.assert_close(from_weights(x.detach(), low), expected, rtol=0, atol=6e-5)
 
 
 def test_pickles():

@@ -181,13 +181,13 @@ class Writer:
         return self.store(self.array(), Term(f"{value} ./ 64", "Float32"), "-")
 
     def integers(self):
-        a = cast(self.term(1), "Float32").code
+        a, w = cast(self.term(1), "Float32").code, self.whole()
         value = self.pick(
             [
                 f"quantised.({a}) ./ 16f0",
                 f"mod.(quantised.({a}), 5) .* 0.5f0",
                 f"scrambled.({a}) ./ 1024f0",
-                f"reinterpret.(Float32, reinterpret(UInt32, {self.whole()} ./ 1.25f0) .& 0xfff00000)",
+                f"reinterpret.(Float32, reinterpret(UInt32, {w} ./ 1.25f0) .& 0xfff00000)",
             ]
         )
         return self.store(self.array(), Term(value, "Float32"), "+")

@@ -243,8 +243,10 @@ for W in Triangles
     @eval Base.inv(a::$W) = $(nameof(W))(a \ one(parent(a)))
 end
 
+const TorchCholesky{T} = LinearAlgebra.Cholesky{T, TorchArray{T, 2}}
+
 for T in (Float32, Float64)
-    local F = LinearAlgebra.Cholesky{T, TorchArray{T, 2}}
-    @eval Base.inv(F::$F) = F \ one(F.factors)
-    @eval Base.:\(F::$F, b::Union{TorchMatrix, TorchVector}) = F.U \ (F.U' \ b)
+    @eval Base.inv(F::TorchCholesky{$T}) = F \ one(F.factors)
+    @eval Base.:\(F::TorchCholesky{$T}, b::Union{TorchMatrix, TorchVector}) = F.U \
+        (F.U' \ b)
 end

@@ -1,4 +1,4 @@
-"""Making a program read and write `Compact` operands itself, so that they are never whole in Float32.
+"""Making a program read and write `Compact` operands itself, with no Float32 copy of them.
 
 Each becomes two operands: its main part keeps its place, and its extra part goes at the end. If any
 has blocks, every operand is viewed with a row for each block, so a scale broadcasts over its own.
@@ -37,7 +37,7 @@ def coded(lines: list[Line], codes: Codes) -> list[Line]:
     for other, (place, main, extra) in enumerate(codes, count):
         kind = "weights" if main.is_floating_point else "blocks"
         parts[place] = kind, other, add("load", main, place), add("load", extra, other)
-    numbers, stores = [], []  # the new number of each line with a value
+    numbers, stores = list[int](), []  # the new number of each line with a value
     for op, dtype, args in lines:
         if op == "store":
             place, value = args[0], numbers[args[1]]

@@ -82,7 +82,7 @@ def _gap(magnitude: Tensor, high: torch.dtype, bits: int) -> Tensor:
     info = torch.finfo(high)
     bounded = magnitude.clamp(max(info.tiny, 2.0**-100), info.max)
     power_of_two = (bounded.view(torch.int32) & 0x7F800000).view(torch.float32)
-    return power_of_two * (info.eps / 2**bits)
+    return power_of_two * math.ldexp(info.eps, -bits)
 
 
 def from_weights(high: Tensor, low: Tensor) -> Tensor:

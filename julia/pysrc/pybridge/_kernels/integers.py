@@ -1,7 +1,7 @@
 """Julia's operations on integers, and the checks by which Julia would throw.
 
-torch has hardly any kernels for unsigned types wider than a byte, so those are computed as the signed
-type of the same bits.
+torch has hardly any kernels for unsigned types wider than a byte, so those are computed as the
+signed type of the same bits.
 """
 
 from collections.abc import Callable

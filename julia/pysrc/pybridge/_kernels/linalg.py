@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def compute_into(name: str, targets: list[Tensor], dtype: str, *args: Any) -> int:
-    """Gives the `info`, or 0. Julia's matrices come with their axes reversed, and a vector as a row."""
+    """Gives the `info`, or 0. Julia's matrices come with their axes reversed."""
     wide = getattr(torch, dtype)
     given = (torch.atleast_2d(x).mT.to(wide) if isinstance(x, Tensor) else x for x in args)
     found = _FUNCTIONS[name](*given)

@@ -125,7 +125,7 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _grid(indices: list[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Every combination of Julia's indices, which count from 1 and come in Julia's order of axes."""
+    """Every combination of Julia's indices, which count from 1 and are in its order of axes."""
     return torch.meshgrid([(x - 1).to(device) for x in reversed(indices)], indexing="ij")
 
 

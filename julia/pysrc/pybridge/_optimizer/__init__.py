@@ -137,7 +137,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
             self._switch.set_mode(True)
 
     def eval(self) -> None:
-        """Give the model the weights to evaluate and to save. `train` must precede the next step."""
+        """Give the model the weights to evaluate and to save. Call `train` before a step."""
         if self._switch:
             self._switch.set_mode(False)
 

@@ -102,8 +102,9 @@ def _check_twin(stepper: Stepper, group: Group) -> None:
         chain = ", ".join("AdamW(couple = true)" if x == "AdamW" else f"{x}()" for x in twins[0])
         cure = "Make the optimiser with " + (f"OptimiserChain({chain})" if twins[0][1:] else chain)
     raise ValueError(
-        f"this checkpoint is of one of torch's optimisers, whose formula with these options is not "
-        f"that of this {stepper.name}. Nothing was loaded. {cure}, or load only the model's weights."
+        "this checkpoint is of one of torch's optimisers, whose formula with these options is not "
+        f"that of this {stepper.name}. Nothing was loaded. {cure}, or load only the model's "
+        "weights."
     )
 
 

@@ -44,7 +44,7 @@ def nested(flat: State) -> State:
     def take(key: str) -> Any:
         if not is_container(value := flat.get(key)):
             return value
-        _, kind, *names = value.split(JOINT)
+        _, kind, *names = str(value).split(JOINT)
         items = {name: take(key + JOINT + name) for name in names}
         return items if kind == "named" else (list if kind == "vector" else tuple)(items.values())
 

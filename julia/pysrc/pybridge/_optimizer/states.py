@@ -3,8 +3,9 @@
 Stored, it holds only tensors and plain values, and pybridge's own entries start with `OURS`. Open,
 it is flat, it has only the rule's entries, and each array in few bits is one `Compact`.
 
-torch.distributed.checkpoint fills a state by keys and shapes, and converts types in silence. So that
-it refuses other bits, stored codes have one more axis, of length 1, and their scales' key has the bits.
+torch.distributed.checkpoint fills a state by keys and shapes, and converts types in silence. So
+that it refuses other bits, stored codes have one more axis, of length 1, and the key of their
+scales has the bits.
 """
 
 import math
@@ -181,7 +182,8 @@ class OpenState:
     def _resettled(self, value: Compact) -> Compact | torch.Tensor:
         parts = value.main, value.extra
         if self._has_our_form(value):
-            return Compact(*(self._placed(x, by_rows=True) for x in parts), self.threshold)
+            main, extra = (self._placed(x, by_rows=True) for x in parts)
+            return Compact(main, extra, self.threshold)
         main, extra = (shards.gathered_whole(x).to(self._device).contiguous() for x in parts)
         return self._placed(launches.decoded(Compact(main, extra)))
 

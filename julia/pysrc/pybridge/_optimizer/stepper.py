@@ -158,7 +158,7 @@ class Step:
         holder = next((x for x in self.state.values() if SHARED in x), given.states[0])
         empty = torch.empty(0, dtype=torch.float32, device=given.weights[0].device)
         more = given.groups[0], empty, empty, empty, holder.setdefault(SHARED, {})
-        return Arguments(*([*column, x] for column, x in zip(given, more, strict=True)))
+        return Arguments._make([*column, x] for column, x in zip(given, more, strict=True))
 
     def _pays_to_trace(self, weights: Iterable[torch.Tensor]) -> bool:
         """On the host, a kernel runs on all of torch's threads, in one pass over memory."""
