@@ -331,6 +331,10 @@ def test_torchs_distributed_checkpoint_resumes_it_and_refuses_anothers(device):
         dcp.set_optimizer_state_dict(twin, resumed, saved, options=options)
         torch.testing.assert_close(train(twin, resumed, 3), trained(device, adamw(), lr=0.01))
     twin.zero_grad()
-    other = dcp.get_optimizer_state_dict(twin, torch.optim.Adam(twin.parameters()))
-    with pytest.raises(ValueError, match="exp_avg"):
+    other = dcp.get_optimizer_state_dict(twin, torch.optim.RMSprop(twin.parameters()))
+    with pytest.raises(ValueError, match="square_avg"):
         dcp.set_optimizer_state_dict(twin, resumed, other)
+    adams = dcp.get_optimizer_state_dict(twin, torch.optim.Adam(twin.parameters()))
+    dcp.set_optimizer_state_dict(twin, resumed, adams)
+    with pytest.raises(RuntimeError, match="exp_avg"):
+        train(twin, resumed, 1)

@@ -107,7 +107,7 @@ def test_it_gives_what_julia_gives(inside, code):
         ("g -> time() > 0 ? g : -g", "not plain Julia"),
         ("g -> g === NaN32 ? 0f0 : g", "`===`"),
         ("g -> try sqrt(g) catch; 0f0 end", "`try`"),
-        ("g -> reinterpret(UInt32, g) == 0 ? 1f0 : g", "bits|reinterpret"),
+        ("g -> count_ones(reinterpret(UInt32, g)) == 0 ? 1f0 : g", "instruction `ctpop_int`"),
     ],
 )
 def test_what_it_cannot_follow_is_refused_before_it_happens(inside, code, reason):

@@ -161,7 +161,7 @@ def test_a_checkpoint_of_format_1_continues(name, make):
     ("spoil", "cause"),
     [
         (lambda saved: {"state": {}, "param_groups": []}, "not the state_dict of a JuliaOptimizer"),
-        (lambda saved: saved | {"format_version": 2}, "Upgrade"),
+        (lambda saved: saved | {"format_version": 3}, "Upgrade"),
         (lambda saved: saved | {"rule": "Adam"}, "rule Adam"),
         (lambda saved: saved | {"param_groups": saved["param_groups"] * 2}, "number of parameter"),
     ],

@@ -22,7 +22,7 @@ NOT_TORCHS = """_asdict _current_frames _exit _fields _getframe _handle _make _n
 # Julia's manual describes these, though it does not mark them as public.
 IN_THE_MANUAL = """AbstractArrayStyle BroadcastStyle Cartesian Checked DefaultArrayStyle SizeUnknown
     broadcasted checked_length deepcopy_internal eval include instantiate literal_pow llvmcall
-    materialize! showarg"""
+    broadcastable materialize! showarg"""
 
 
 @pytest.mark.no_julia

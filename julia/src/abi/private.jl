@@ -74,7 +74,7 @@ using Base.Broadcast: check_broadcast_axes
 using LinearAlgebra: AdjOrTrans, StructuredMatrixStyle
 using Serialization: ser_version, serialize_type, writeheader
 using Base.Multimedia: displays
-import Base: dataids, mightalias, rtoldefault, unaliascopy
+import Base: dataids, mapreducedim!, mightalias, rtoldefault, unaliascopy
 import Serialization: should_send_whole_type
 
 "The object that every alias of `array` keeps alive."

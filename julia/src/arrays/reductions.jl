@@ -108,7 +108,7 @@ function Base.mapreduce(
 end
 
 "As `sum!`, `maximum!` and `mean!` ask for it."
-function Base.mapreducedim!(f, op, result::TorchArray, a::TorchArray)
+function mapreducedim!(f, op, result::TorchArray, a::TorchArray)
     dims = Tuple(axis for axis in 1:ndims(a) if size(result, axis) == 1)
     return result .= op.(result, reshape(mapreduce(f, op, a; dims), size(result)))
 end

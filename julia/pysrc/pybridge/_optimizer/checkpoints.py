@@ -103,7 +103,7 @@ def states_of(
     for index, entries, known in zip(ids, states, dtypes, strict=True):
         if others and known and entries is None:
             raise unfit(f"the state of parameter {index} is gone, or is under another key")
-        if entries and (lost := {k for k in known if k.startswith(OURS)} - entries.keys()):
+        if entries and (lost := {k for k in known if str(k).startswith(OURS)} - entries.keys()):
             raise unfit(f"the state of parameter {index} has lost its entry {min(lost)!r}")
     parameters = [parameter for group in groups for parameter in group["params"]]
     shapes = saved.get("shapes")  # which is optional

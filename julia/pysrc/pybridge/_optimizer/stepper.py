@@ -157,8 +157,9 @@ class Step:
         """The shared state lies in a parameter's, where every tool for checkpoints finds it."""
         holder = next((x for x in self.state.values() if SHARED in x), given.states[0])
         empty = torch.empty(0, dtype=torch.float32, device=given.weights[0].device)
-        more = given.groups[0], empty, empty, empty, holder.setdefault(SHARED, {})
-        return Arguments._make([*column, x] for column, x in zip(given, more, strict=True))
+        more: tuple[Any, ...] = given.groups[0], empty, empty, empty, holder.setdefault(SHARED, {})
+        columns: tuple[list[Any], ...] = given
+        return Arguments._make([*column, x] for column, x in zip(columns, more, strict=True))
 
     def _pays_to_trace(self, weights: Iterable[torch.Tensor]) -> bool:
         """On the host, a kernel runs on all of torch's threads, in one pass over memory."""
