@@ -23,7 +23,7 @@ function (x, dx, state; lr)
     return nothing
 end
 """
-RULES = {"AdamW": ("adamw!", 2e-5), "Lion": (LION, 5e-6)}
+RULES = {"AdamW": ("adamw!", 2e-5), "Lion": (LION, 1.5e-5)}
 WAYS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "bfloat16": (torch.bfloat16, {}),
@@ -54,6 +54,7 @@ def held_out_loss(model: Any, rows: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     pybridge.include(ROOT / "examples/adamw.jl")
@@ -67,8 +68,8 @@ def main() -> None:
 
     print(f"Held-out loss before: {held_out_loss(load(torch.float32), held_out):.4f}\n")
     print("| Rule | Model | Held-out loss | Above float32's |\n|---|---|---|---|", flush=True)
-    for name, (code, lr) in RULES.items():
-        losses = []
+    for name in options.rules:
+        (code, lr), losses = RULES[name], []
         for way, (dtype, bits) in WAYS.items():
             model, rule = load(dtype), pybridge.seval(code)
             optimizer = pybridge.JuliaOptimizer(

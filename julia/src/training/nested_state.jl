@@ -30,37 +30,31 @@ end
 
 "The flat entries in which `state` differs from the one `received`, and the keys that it lacks."
 function state_changes(state::RuleState, received::RuleState)
-    changed, kept = RuleState(), RuleState()
+    changed, inner = RuleState(), RuleState() # the second has the items of containers
     for (key, value) in state
-        if value === get(received, key, missing)
-            kept[key] = value
-        else
-            JOINT in key || startswith(key, RESERVED) ? refuse_key(key) : nothing
-            flatten!(changed, kept, received, key, value, 0)
-        end
+        value === get(received, key, missing) && continue
+        (JOINT in key || startswith(key, RESERVED)) && refuse_key(key)
+        flatten!(changed, inner, received, key, value, 0)
     end
-    removed = Any[
-        key
-        for key in keys(received)
-        if !haskey(kept, key) && !haskey(changed, key)
-    ]
-    return changed, removed
+    is_gone(key) = !haskey(state, key) && !haskey(inner, key)
+    return changed, Any[key for key in keys(received) if is_gone(key)]
 end
 
-function flatten!(changed, kept, received, key::String, @nospecialize(value), depth::Int)
+function flatten!(changed, inner, received, key::String, @nospecialize(value), depth::Int)
     if is_nesting(value)
         is_named = value isa NamedTuple
         names = is_named ? String[String.(keys(value))...] : string.(0:(length(value) - 1))
         for (name, item) in zip(names, value)
-            flatten!(changed, kept, received, key * JOINT * name, item, deeper(depth))
+            flatten!(changed, inner, received, key * JOINT * name, item, deeper(depth))
         end
         kind = is_named ? "named" : value isa Tuple ? "tuple" : "vector"
         value = join(["", kind, names...], JOINT)
     else
         check_storable(key, value)
     end
-    is_same = value === get(received, key, missing)
-    return (is_same ? kept : changed)[key] = is_same ? value : plain_number(value)
+    depth > 0 && (inner[key] = value)
+    value === get(received, key, missing) || (changed[key] = plain_number(value))
+    return nothing
 end
 
 "A real number of a type that Python lacks, such as BFloat16, would be opaque in a checkpoint."

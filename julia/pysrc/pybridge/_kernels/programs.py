@@ -71,6 +71,8 @@ class Program:
 
     def is_copy(self, operands: list[torch.Tensor]) -> bool:
         """Whether ``operands[0].copy_(operands[1])`` does the same, with no temporary."""
+        if self.arithmetic:
+            return False
         ops = [x.op for x in self.lines]
         is_direct = ops == ["load", "cast", "store"] and self.lines[1].dtype == _name(operands[0])
         return len(operands) == 2 and (is_direct or ops == ["load", "store"])
@@ -93,7 +95,8 @@ class Program:
         if any(aligned[i] and operands[i].data_ptr() % 16 for i in self.written):
             return False
         kind: tuple[Any, ...] = (*aligned, *[x.dtype for x in operands])
-        shape, width = operands[0].shape, operands[0].shape[-1] * self.has_blocks
+        shape = operands[0].shape
+        width = shape[-1] * self.has_blocks
         if len(shape) == 2:
             operands = list(map(unexpanded, operands))
             kind += width, *[(x.shape[0] > 1, x.shape[1] > 1, x.is_contiguous()) for x in operands]
@@ -137,10 +140,10 @@ def is_regular(operands: list[torch.Tensor], least: int) -> bool:
     Each is a packed vector, or else a packed matrix, its transpose, a row or a column.
     """
     shape = operands[0].shape
-    if shape.numel() < least or len(shape) > 2 or 1 in shape:
-        return False
     if len(shape) == 1:
-        return all(x.stride() == (1,) for x in operands)
+        return shape[0] >= max(least, 2) and all(x.stride() == (1,) for x in operands)
+    if len(shape) != 2 or shape.numel() < least or 1 in shape:
+        return False
     others = (1, shape[0]), (0, 1), (1, 0), (0, 0)
     return all(x.stride() == (x.shape[1], 1) or x.stride() in others for x in operands)
 
