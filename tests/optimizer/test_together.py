@@ -121,7 +121,7 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(JuliaError, match="xs, dxs, states, shared"):
         JuliaOptimizer(in_groups(), seval("(x, dx) -> nothing"), together=True)
     lost = JuliaOptimizer(
-        in_groups(), seval("(xs, dxs, states, shared; lr) -> xs .- dxs"), together=True
+        in_groups(), seval("(xs, dxs, states, shared; lr = 1) -> xs .- dxs"), together=True
     )
     with pytest.raises(JuliaError, match="would be lost"):
         take_steps(lost, [0])

@@ -69,7 +69,7 @@ def imported_from_julia():
     lists = re.findall(
         r"^(?:using|import) ([A-Z][\w.]+):\s((?:.*,\n)*.*)", PRIVATE_JL.read_text(), re.M
     )
-    return [(module, name) for module, names in lists for name in re.findall(r"\w+", names)]
+    return [(module, name) for module, names in lists for name in re.findall(r"\w+!?", names)]
 
 
 def test_julia_has_each_name():

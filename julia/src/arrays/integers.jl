@@ -39,6 +39,11 @@ function Base.reinterpret(::Type{T}, x::Traced{S}) where {T <: Real, S}
     return record(:reinterpret, T, x)
 end
 
+"The gap to the neighbour that differs in the last bit, which has the same exponent."
+function Base.eps(x::Traced{T}) where {T <: IEEEFloat}
+    return abs(x - reinterpret(T, xor(reinterpret(bits_type(T), x), true)))
+end
+
 bits_type(T::Type) = (UInt8, UInt16, UInt32, UInt64)[trailing_zeros(sizeof(T)) + 1]
 
 # Integers of two types meet in their common one, into which each wraps around.

@@ -8,7 +8,7 @@ from torch import Tensor, linalg
 
 
 def _mirrored(a: Tensor, is_upper: bool, conjugates: bool) -> Tensor:
-    other = a.mH if conjugates else a.mT
+    other = a.mT.conj_physical() if conjugates else a.mT
     is_kept = torch.ones_like(a, dtype=torch.bool)
     whole = torch.where(is_kept.triu() if is_upper else is_kept.tril(), a, other)
     if conjugates and a.is_complex():
