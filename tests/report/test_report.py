@@ -302,3 +302,14 @@ def test_a_report_after_a_thread_that_called_julia_has_ended():
     print(pybridge.report().holders[0].name)
     """
     assert run_warm(code).stdout.strip() == "Julia's Main.kept"
+
+
+def test_del_frees_an_outer_functions_variable_after_a_search_of_the_whole_heap():
+    chain = [torch.ones(1000)]
+    for _ in range(200):  # too deep to search a level at a time
+        chain = [chain]
+    tensor = torch.ones(1000)
+    reference = weakref.ref(tensor)
+    (lambda: str(pybridge.report()))()
+    del tensor
+    assert reference() is None

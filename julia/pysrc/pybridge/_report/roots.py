@@ -124,7 +124,16 @@ def _visit_nameless(
 
 
 def walk_everything(torch: Any, julia: Julia) -> list[Found]:
-    walk, shell, frames = Walk(torch, julia), running_shell(), _frames()
+    frames = _frames()
+    found = _walk_from(frames, torch, julia)
+    # While the search held a frame's copy of its variables, `frame_locals` could not empty it.
+    for frame in frames:
+        frame_locals(frame)
+    return found
+
+
+def _walk_from(frames: list[types.FrameType], torch: Any, julia: Julia) -> list[Found]:
+    walk, shell = Walk(torch, julia), running_shell()
     namespace = shell.user_ns if shell else instance_dict(sys.modules.get("__main__"))
     hidden = shell.user_ns_hidden if shell else {}
     # Each of these leads everywhere, under a name that would tell the user nothing.
