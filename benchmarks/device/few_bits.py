@@ -109,6 +109,9 @@ class _ByHand(torch.optim.Optimizer):
 
 
 def few_bits_speed(device: str, scale: float) -> Rows:
+    if device == "sim":
+        print("Inductor writes no code for the simulated device.", file=sys.stderr)
+        return
     width = 64 * math.ceil(16 * math.sqrt(scale))
 
     def parameters() -> list[torch.Tensor]:

@@ -136,7 +136,8 @@ def check_few_bits(seed, device):
     """Rounding to few bits has no twin in plain Julia, so the host's result is the reference."""
     _plain()
     code, stored, seen = random_rule(seed)
-    if seen != "Float32":
+    # A rule is written for the types of its arrays, and compact state comes back as Float32.
+    if seen != "Float32" or 'copy(x), state, "a"' not in code or 'copy(dx), state, "b"' not in code:
         return
     rule, generator = seval(code), torch.Generator().manual_seed(seed)
     start = [values(side, getattr(torch, stored.lower()), generator) for side in SIDES]
