@@ -56,7 +56,9 @@ def _add_up(target: Tensor, values: Tensor) -> Tensor:
     return target + (values.sum(axes, keepdim=True) if axes else values)
 
 
-_OF_COMPACT: dict[str, Callable[..., Any]] = {
+_OF_ANY_TYPE: dict[str, Callable[..., Any]] = {
+    **OF_INTEGERS,
+    "add_up": _add_up,
     "from_weights": compact.from_weights,
     "to_weights": compact.to_weights,
     "from_blocks": compact.from_blocks,
@@ -69,8 +71,8 @@ _OF_COMPACT: dict[str, Callable[..., Any]] = {
 def _function(op: str, dtype: str) -> Callable[..., Any]:
     """`dtype` is that of its last argument."""
     own = OF_WIDE_UNSIGNED if dtype in ("uint16", "uint32", "uint64") else {}
-    table = (_OF_FLOATS if "float" in dtype else own) | OF_INTEGERS | _OF_COMPACT
-    return _add_up if op == "add_up" else table.get(op) or getattr(torch, op)
+    table = (_OF_FLOATS if "float" in dtype else own) | _OF_ANY_TYPE
+    return table.get(op) or getattr(torch, op)
 
 
 # Inductor writes these as formulas, such as exp(x) - 1, that are wrong for tiny or huge values.

@@ -48,8 +48,9 @@ class Staging(Work):
         device, dtype = self.home(index), parameter.dtype
         # In bfloat16 0.999 is 1, and in float16 a squared gradient is often 0.
         dtype = torch.float32 if self._widens and dtype in HALF else dtype
-        extended = self._extended(index, parameter.to(device)) if index in self._open else None
-        values = decoded(extended) if extended else parameter.to(device, dtype)
+        weights = parameter.to(device)
+        extended = self._extended(index, weights)
+        values = decoded(extended) if extended else weights.to(dtype)
         compact = {key: value for key, value in state.items() if type(value) is Compact}
         self._copies[index] = _Copies(values, extended, compact)
         for key, value in state.items():
