@@ -115,8 +115,8 @@ def test_what_was_compiled_earlier_does_not_choose_the_kernel(monkeypatch):
     """A compiled kernel rounds otherwise, and a new process has compiled nothing."""
     fused = []
 
-    def noting(function):
-        return lambda operands, scalars: fused.append(len(operands[0])) or False
+    def noting(function, width):
+        return lambda shape, operands, scalars: fused.append(len(operands[0])) or False
 
     monkeypatch.setattr(programs, "Compiled", noting)
     monkeypatch.setattr(programs, "_program", functools.cache(programs.Program))
