@@ -14,6 +14,7 @@ from pybridge._governor.pressure import govern, maybe_reclaim, reclaim
 from pybridge._isolated import isolated
 from pybridge._memory.trees import to_host
 from pybridge._objective import Objective
+from pybridge._objective.operators import Operator
 from pybridge._ownership import keep, scope, stats, trace
 from pybridge._recovery import retry_on_oom
 from pybridge._report.devices import DeviceUse
@@ -37,6 +38,7 @@ __all__ = [
     "JuliaOptimizer",
     "JuliaValue",
     "Objective",
+    "Operator",
     "Reclaimed",
     "Recorder",
     "Report",

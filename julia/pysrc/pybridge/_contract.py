@@ -9,6 +9,7 @@ JULIA_SERVES = """
     copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
+    saved_generator restore_generator
 """
 
 # By module, each as `name` or `name=attribute`. A module is imported when Julia first asks.
@@ -29,6 +30,7 @@ PYTHON_SERVES = {
         reclaim=reclaim_for_julia""",
     "_report.report": "report=report_for_julia",
     "_report.leaks": "LeakCheck leak_complaint=LeakCheck.complaint",
+    "_release": "release",
     "_recovery": "is_out_of_memory holders",
     "_autograd.tape": """Runner module_weights=Runner.weights module_buffers=Runner.buffers
         is_training=Runner.is_training load_weights=Runner.load run_forward=Runner.run
@@ -36,10 +38,12 @@ PYTHON_SERVES = {
     "_objective": "Objective twin_of=Objective._for_julia front_of=Objective._around",
     "_objective.batches": "Batch",
     "_objective.engine": """differentiate=Engine.differentiate evaluate=Engine.evaluate
-        hvp=Engine.hvp sync=Engine.sync close_engine=Engine.close""",
+        sync=Engine.sync close_engine=Engine.close""",
+    "_objective.curvature": "hvp",
+    "_objective.operators": "Operator new_operator",
     "_objective.vectors": "before_use after_write guarded",
     "_objective.for_julia": """new_engine engine_parts engine_vectors share_lock
-        new_batches metrics differentiate_flat""",
+        new_batches metrics differentiate_flat operator_parts operator_times operator_dense""",
     "_objective.replay": "Replay replay_evaluate=Replay.evaluate replay_hvp=Replay.hvp",
     "_optimizer.staging": """staged_lists=Staging.lists fetch_staged=Staging.fetch
         write_staged=Staging.write_back store_state=Staging.store""",

@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pybridge import _gate
 from pybridge._calls import JuliaValue
@@ -14,13 +15,29 @@ T = TypeVar("T")
 
 _LEDGER_FIELDS = "borrowed borrowed_bytes lent lent_bytes minor_collections full_collections"
 
+_open: dict[object, int] = {}  # the open scopes, outermost first, and their threads
+_scope_of: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
+
+
+class Scoped:
+    """A Python object that keeps an autograd graph, and so is held as Julia's handles are."""
+
+    _held: Any  # what has the graph, and a `release` method
+
+    def _in_scope(self) -> Self:
+        ours = [key for key, thread in list(_open.items()) if thread == threading.get_ident()]
+        if ours:
+            _scope_of[self._held] = ours[-1]
+        return self
+
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
     """Release the handles and ``Object``s that Julia makes inside the block, on errors too.
 
     That covers those which outlive a single call: the ones that `seval` and `include` make, and
-    the ones inside an opaque result. `keep` exempts them. Tensors in Python stay valid.
+    the ones inside an opaque result. It also releases each `Operator` made there. `keep` exempts
+    them. Tensors in Python stay valid.
 
     Then `maybe_reclaim` runs. Neither starts Julia.
     """
@@ -31,10 +48,17 @@ def scope() -> Iterator[None]:
 
     def close_scope() -> None:
         _gate.after_start.pop(open_scope, None)
+        _open.pop(open_scope, None)
+        for held in (
+            [x for x, key in list(_scope_of.items()) if key is open_scope] if _scope_of else ()
+        ):
+            del _scope_of[held]
+            held.release()
         if opened and _gate.can_enter():
             _gate.request("close_scope", opened[0])
 
     try:
+        _open[open_scope] = threading.get_ident()
         if _gate.is_connected():
             open_scope()
         else:
@@ -53,8 +77,11 @@ def scope() -> Iterator[None]:
 def keep(x: T) -> T:
     """Take the handles and ``Object``s inside the Julia value `x` out of their scopes.
 
-    Returns `x`. Python's own objects need no keeping, and are returned untouched.
+    Returns `x`. An `Operator` is kept likewise. Python's other objects need no keeping.
     """
+    for value in leaves(x):
+        if isinstance(value, Scoped):
+            _scope_of.pop(value._held, None)
     if _gate.is_connected():
         _gate.request("keep_for_python", tuple(v for v in leaves(x) if isinstance(v, JuliaValue)))
     return x

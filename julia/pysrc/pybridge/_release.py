@@ -14,10 +14,11 @@ from pybridge._memory.moving import is_held_once
 from pybridge._memory.trees import CONTAINERS, attributes, items_in
 from pybridge._objective import Objective
 from pybridge._objective.weights import close_objectives_over
+from pybridge._ownership import Scoped
 
 _CACHE = type(functools.cache(len))
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer)
-_RELEASABLE = (torch.Tensor, *_OWNERS, Objective, JuliaValue, _CACHE)
+_RELEASABLE = (torch.Tensor, *_OWNERS, Objective, Scoped, JuliaValue, _CACHE)
 _DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 _MOST_OBJECTS = 3  # on the way to a tensor: an encoder-decoder's cache, its half, and a layer
 
@@ -84,7 +85,8 @@ def release(*objects: Any) -> None:
 
     Later use of them is an error. An optimiser takes its parameters with it, and a module drops
     its hooks. Memory that another alias still uses, such as a view or a Julia handle, stays valid
-    until that alias goes too. An Objective is closed, and a Julia value gets ``release!``.
+    until that alias goes too. An Objective is closed, an Operator drops its graph, and a Julia
+    value gets ``release!``.
 
     Containers are searched, and so are the attributes of other objects, three deep: a scheduler, a
     trainer, a transformer's output and its cache. An object's data sets are spared.
@@ -104,6 +106,8 @@ def release(*objects: Any) -> None:
     for value in found:
         if isinstance(value, Objective):
             value.close()
+        elif isinstance(value, Scoped):
+            value._held.release()
         elif isinstance(value, _CACHE):
             value.cache_clear()
     close_objectives_over(tensors, "this Objective was closed when its model was released.")

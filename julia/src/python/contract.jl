@@ -9,20 +9,21 @@ const JULIA_SERVES = Symbol.(split(
     copy_for_python serialize_for_python deserialize_for_python
     open_scope close_scope keep_for_python release! end_borrows_of stats trace!
     climb collections holdings objective_around loss_for_python update_rule forward_for_torch
+    saved_generator restore_generator
     """,
 ))
 
 "What Julia asks of the Python half."
 const PYTHON_SERVES = Symbol.(split(
     """
-    JuliaValue JuliaSymbol JuliaError Objective
+    JuliaValue JuliaSymbol JuliaError Operator Objective
     project_to_load
     check weigh maybe_reclaim checks_automatically govern reclaim is_out_of_memory holders
     report LeakCheck leak_complaint
     new_engine engine_parts engine_vectors share_lock twin_of front_of close_engine sync metrics
     before_use after_write guarded
     Batch new_batches differentiate evaluate hvp Replay replay_evaluate replay_hvp
-    differentiate_flat
+    differentiate_flat new_operator operator_parts operator_times operator_dense release
     staged_lists fetch_staged write_staged store_state form_units outlines store_resident
     note_progress reserve_state reserve_compact check_room back_up
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
@@ -77,10 +78,11 @@ mutable struct PythonHalf
     JuliaValue::PyPtr
     JuliaSymbol::PyPtr
     JuliaError::PyPtr
+    Operator::PyPtr
     Objective::PyPtr
 end
 
-const HALF = PythonHalf(NULL, NULL, NULL, NULL, NULL)
+const HALF = PythonHalf(NULL, NULL, NULL, NULL, NULL, NULL)
 
 halves_connected() = HALF.Objective != NULL
 

@@ -48,6 +48,7 @@ function as_scalar(ptr::PyPtr)
     type == HALF.JuliaSymbol && return Symbol(as_string(ptr))
     isinstance(ptr, py.str) && return as_string(ptr)
     type == HALF.JuliaValue && return as_julia_value(ptr)
+    type == HALF.Operator && return as_operator(ptr)
     is_objective = halves_connected() && isinstance(ptr, HALF.Objective)
     return is_objective ? as_objective(ptr) : NotPlain()
 end
@@ -71,6 +72,9 @@ function as_objective(front::PyPtr)
     end
     return twin.with_engine(engine)
 end
+
+"Python's `Operator` as Julia's. `training/` has the method."
+function as_operator end
 
 const MAX_TUPLE = 1_000_000
 

@@ -2,7 +2,6 @@
 mutable struct Replay <: Function
     const obj::Objective # as a type parameter, Adapt.jl would take this for a closure and rebuild it
     const replay::Object
-    generator::Union{Nothing, Random.Xoshiro} # Julia's, as the first evaluation found it
 end
 
 """
@@ -20,18 +19,11 @@ It copies `x` into `obj.parameters`, stores the gradient in `G` and the Hessian'
 have another element type than the model.
 
 The same `x` always gives the same loss: each evaluation has the same dropout masks, and all of them
-together update the running statistics once. Make a new closure for new masks.
+together update the running statistics once. Make a new closure for new masks. A loss that still
+varies, as one over a loader that shuffles by a generator of its own does, is an error.
 """
 function fg!(obj::Objective, @nospecialize(batch...); keywords...)
-    data = haskey(keywords, :batches) ?
-        repeated_batches(batch; keywords...) :
-        one_batch(batch, keywords)
-    return Replay(obj, ask_engine(obj, :Replay, data), nothing)
-end
-
-function repeated_batches(batch::Tuple; batches, weights = nothing, keywords...)
-    isempty(batch) && return many_batches(batches, weights, keywords)
-    throw(ArgumentError("`fg!` takes one batch, or `batches`. Leave out one or the other."))
+    return Replay(obj, ask_engine(obj, :Replay, data_of(batch, keywords)))
 end
 
 (fg::Replay)(F, G, x) = fg(F, G, nothing, x, nothing)
@@ -42,26 +34,15 @@ function replayed(fg::Replay, obj::Objective, F, G, Hv, x, v)
     G === nothing || check_flat(obj, G, "the gradient")
     Hv === nothing || (check_flat(obj, Hv, "the product"); check_flat(obj, v, "the vector"))
     move_to!(obj, x)
+    replay(name, argument) = ask(name, fg.replay, argument; subject = first(obj.leases))
     Hv === nothing ||
-        with_temporaries(() -> copyto!(Hv, borrow(rewound(fg, :replay_hvp, vec(v)))))
+        with_temporaries() do
+            copyto!(Hv, as_array(replay(:replay_hvp, vec(v)), is_on_device(obj)))
+        end
     F === nothing && G === nothing && return nothing
-    loss = with_temporaries(() -> rewound(fg, :replay_evaluate, G !== nothing))::Float64
+    loss = with_temporaries(() -> replay(:replay_evaluate, G !== nothing))::Float64
     G === nothing || copyto!(G, obj.gradient)
     return F isa AbstractFloat ? oftype(F, loss) : F === nothing ? nothing : loss
-end
-
-"Ask for `name`, while a loss written in Julia draws what it drew the first time."
-function rewound(fg::Replay, name::Symbol, argument)
-    f() = ask(name, fg.replay, argument; subject = first(fg.obj.leases))
-    generator = Random.default_rng()
-    outside = copy(generator)
-    fg.generator === nothing && (fg.generator = outside; return f())
-    copy!(generator, fg.generator)
-    try
-        return f()
-    finally
-        copy!(generator, outside)
-    end
 end
 
 Base.show(io::IO, fg::Replay) = print(io, "PyBridge.fg!(", fg.obj, ", ...)")

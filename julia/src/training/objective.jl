@@ -5,6 +5,7 @@ A torch `model` as a function of one flat vector. `loss(model, batch...; keyword
 Python or in Julia, gives a scalar tensor, or the pair `(tensor, metrics)`.
 
 - `obj(batch...; keywords...)` returns the loss as a `Float64` and fills `obj.gradient`.
+  In place of a batch, every call takes `batches` and `weights`, as [`PyBridge.accumulate!`](@ref) does.
 - `obj.parameters` and `obj.gradient` are flat handles on the model's trainable weights and their
   `.grad`. A write on either side shows on the other. They belong to no scope.
 - `obj.layout` maps each parameter's name to its range in them.
@@ -33,6 +34,7 @@ struct Objective{T, V <: AbstractVector{T}}
     shapes::Vector{Tuple{String, Vector{Int}, Vector{Int}}} # name, size, strides
     named::Dict{Symbol, Any}                                # made on first use
     closed::RefValue{Bool}
+    wrap::Any # see `wrapper_like`
 end
 
 function Twin(obj::Objective)
@@ -45,6 +47,13 @@ wrapper_like(@nospecialize(model)) = identity
 
 loss_for_python(@nospecialize(loss)) = TakesObjects(loss, identity)
 
+"A function of either language, as Python is to call it. Python refuses what is neither."
+function for_python(@nospecialize(f), wrap)
+    is_julia = with_temporaries(() -> as_object(f) === nothing) &&
+        !(f isa Union{Nothing, Number, AbstractArray, AbstractString})
+    return is_julia ? TakesObjects(f, wrap) : f
+end
+
 function Objective(
     model,
     loss;
@@ -53,14 +62,13 @@ function Objective(
     distributed = nothing,
     on_device::Bool = false,
 )
-    is_julia = with_temporaries(() -> as_object(loss) === nothing) &&
-        !(loss isa Union{Nothing, Number, AbstractArray, AbstractString})
-    callable = is_julia ? TakesObjects(loss, wrapper_like(model)) : loss
+    wrap = wrapper_like(model)
+    callable = for_python(loss, wrap)
     return with_temporaries() do
         options = (staged, distributed, torch_name(dtype), on_device, knows_bfloat16())
         engine = ask(:new_engine, model, callable, options...)
         try
-            new_objective(engine)
+            new_objective(engine, wrap)
         catch
             ask(:close_engine, engine)
             rethrow()
@@ -81,7 +89,7 @@ end
 
 objective_around(engine::Object) = Opaque(Twin(new_objective(engine)))
 
-function new_objective(engine::Object)
+function new_objective(engine::Object, wrap = identity)
     on_device, parts = ask(:engine_parts, engine, knows_bfloat16(); receive = as_argument)
     tensors = ask(:engine_vectors, engine)
     parameters, gradient = map(on_device ? TorchArray : borrow, tensors)
@@ -103,6 +111,7 @@ function new_objective(engine::Object)
         shapes,
         Dict{Symbol, Any}(),
         Ref(false),
+        wrap,
     ))
 end
 

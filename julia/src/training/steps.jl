@@ -3,7 +3,7 @@
 function (obj::Objective)(@nospecialize(batch...); keywords...)
     loss = isempty(keywords) && is_flat(batch) ?
         differentiate_flat(obj, batch) :
-        ask_engine(obj, :differentiate, one_batch(batch, keywords))::Float64
+        ask_about(obj, :differentiate, data_of(batch, keywords))::Float64
     # The call ends with both vectors up to date, so the update that follows need not look again.
     foreach(lease -> lease.seen = PYTHON_RUNS[], obj.leases)
     return loss
@@ -31,9 +31,19 @@ named(keywords) = InBatch(Dict{String, Any}(
     for (name, value) in keywords
 ))
 
-one_batch(batch::Tuple, keywords) = Data(:Batch, (InBatch(batch), named(keywords)))
+"Every call takes one batch, or `batches` and `weights`. Other keywords are the loss's."
+function data_of(batch::Tuple, keywords)
+    haskey(keywords, :batches) || return Data(:Batch, (InBatch(batch), named(keywords)))
+    isempty(batch) && return many_batches(; keywords...)
+    throw(ArgumentError("this takes one batch, or `batches`. Leave out one or the other."))
+end
 
-function many_batches(batches, weights, keywords)
+"Going through batches may leave a Python iterator behind."
+function ask_about(obj::Objective, name::Symbol, data::Data)
+    return with_temporaries(() -> ask_engine(obj, name, data))
+end
+
+function many_batches(; batches, weights = nothing, keywords...)
     function start()
         # Not a `Stateful`, which may make each batch before the last is done.
         state = Ref{Any}(())
@@ -56,7 +66,7 @@ The loss on `batch` in eval mode, with the weights frozen. It sets `obj.metrics`
 leaves `obj.gradient`, the buffers and each module's mode as they were.
 """
 function evaluate(obj::Objective, @nospecialize(batch...); keywords...)
-    return ask_engine(obj, :evaluate, one_batch(batch, keywords))::Float64
+    return ask_about(obj, :evaluate, data_of(batch, keywords))::Float64
 end
 
 """
@@ -67,8 +77,7 @@ tuple of the loss's arguments or a `Dict` of its keywords, and is made and used 
 own. `weights`, such as the batches' sizes, make the means weighted.
 """
 function accumulate!(obj::Objective, batches; weights = nothing, keywords...)
-    data = many_batches(batches, weights, keywords)
-    return with_temporaries(() -> ask_engine(obj, :differentiate, data))::Float64
+    return obj(; batches, weights, keywords...)
 end
 
 """
@@ -100,7 +109,8 @@ end
     PyBridge.hvp!(out, obj::Objective, v, batch...; keywords...) -> out
 
 Store in `out` the product of the loss's Hessian, at `obj.parameters` and on `batch`, with the flat
-vector `v`. It leaves `obj.gradient`, running statistics and Python's generators as they were.
+vector `v`. It leaves `obj.gradient`, running statistics and random generators as they were. For many
+products at one point, [`PyBridge.hessian`](@ref) is faster.
 """
 function hvp!(
     out::AbstractVector,
@@ -111,9 +121,19 @@ function hvp!(
 )
     check_flat(obj, out, "the result")
     check_flat(obj, v, "the vector")
-    data = one_batch(batch, keywords)
-    return with_temporaries(() -> copyto!(out, borrow(ask_engine(obj, :hvp, v, data))))
+    data = data_of(batch, keywords)
+    return with_temporaries() do
+        copyto!(out, as_array(ask_engine(obj, :hvp, v, data), is_on_device(obj)))
+    end
 end
+
+is_on_device(obj::Objective) = getfield(obj, :parameters) isa TorchArray
+
+"A tensor that an engine has computed, as an array of the kind of its `parameters`."
+as_array(tensor::Object, on_device::Bool) = on_device ? TorchArray(tensor) : borrow(tensor)
+
+saved_generator() = Opaque(copy(Random.default_rng()))
+restore_generator(saved::Random.Xoshiro) = (copy!(Random.default_rng(), saved); nothing)
 
 function check_flat(obj::Objective, vector::AbstractArray, what::String)
     length(vector) == length(obj.parameters) && return nothing

@@ -150,6 +150,16 @@ def free_and_total(index: int) -> tuple[int, int]:
     return free, total
 
 
+def room_on(device: Any) -> int:
+    """The bytes that torch could yet allocate there, as far as its driver tells."""
+    if device.type == "cpu":
+        return host_limit()[1]
+    if (index := device.index or 0) not in (use := device_use()):
+        return sys.maxsize
+    allocated, reserved = use[index]
+    return device_limit(reserved, *free_and_total(index), _allowed_fraction(index))[0] - allocated
+
+
 def _allowed_fraction(index: int) -> float:
     read = getattr(accelerator(), "get_per_process_memory_fraction", None)
     return float(read(index)) if read else 1.0

@@ -62,12 +62,17 @@ def to_host(value: Any) -> Any:
     tensor in it, such as a transformer's cache. Modules, optimisers, data sets and all other values
     pass as they are.
     """
-    return map_tensors(value, lambda t: t.detach().to("cpu", copy=True), _with_tensors(value))
+    return map_all_tensors(value, lambda t: t.detach().to("cpu", copy=True))
 
 
 def detached(value: Any) -> Any:
     """As `to_host`, but the tensors stay where they are, on the same memory."""
-    return map_tensors(value, lambda tensor: tensor.detach(), _with_tensors(value))
+    return map_all_tensors(value, lambda tensor: tensor.detach())
+
+
+def map_all_tensors(value: Any, f: Callable[[Any], Any]) -> Any:
+    """`map_tensors`, also inside the objects that have any."""
+    return map_tensors(value, f, _with_tensors(value))
 
 
 def _with_tensors(root: Any) -> set[int]:

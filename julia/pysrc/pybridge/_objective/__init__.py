@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pybridge import _gate
 from pybridge._calls import JuliaValue
-from pybridge._objective.batches import Batch, Batches
+from pybridge._objective.batches import Batches, data_of
+from pybridge._objective.operators import Operator, new_operator
 
 if TYPE_CHECKING:
     import torch
 
     from pybridge._objective.engine import Engine
+
+
+def _for_python(f: Any) -> Any:
+    return _gate.request("loss_for_python", f) if isinstance(f, JuliaValue) else f
 
 
 class Objective:
@@ -33,6 +38,8 @@ class Objective:
         on_device: Whether Julia gets `parameters` and `gradient` as ``TorchArray``s where the
             model is, the CPU too, so that its arithmetic on them runs as torch's kernels.
 
+    In place of a batch, every call takes `batches` and `weights`, as `accumulate` does.
+
     Passed to Julia, it arrives as Julia's ``Objective``. As a context manager, it closes on exit.
     """
 
@@ -50,9 +57,7 @@ class Objective:
     ) -> None:
         from pybridge._objective.engine import Engine  # here, since it imports torch
 
-        if isinstance(loss, JuliaValue):
-            loss = _gate.request("loss_for_python", loss)
-        self._adopt(Engine(model, loss, staged, distributed, dtype, on_device), None)
+        self._adopt(Engine(model, _for_python(loss), staged, distributed, dtype, on_device), None)
 
     def _adopt(self, engine: "Engine", twin: Any) -> None:
         # `twin` is the `Twin` of `from_python.jl`, which says who holds whom.
@@ -80,14 +85,14 @@ class Objective:
 
         If memory runs out, the step is undone and tried once more after `reclaim`.
         """
-        return self._engine.differentiate(Batch(batch, keywords))
+        return self._engine.differentiate(data_of(batch, keywords))
 
     def evaluate(self, /, *batch: Any, **keywords: Any) -> float:
         """Return the loss on `batch` in eval mode, with the weights frozen.
 
         It sets `metrics`, and leaves `gradient`, the buffers and each module's mode as they were.
         """
-        return self._engine.evaluate(Batch(batch, keywords))
+        return self._engine.evaluate(data_of(batch, keywords))
 
     def accumulate(
         self,
@@ -108,7 +113,48 @@ class Objective:
 
         It leaves `gradient`, running statistics and random generators as they were.
         """
-        return self._engine.hvp(vector, Batch(batch, keywords))
+        from pybridge._objective.curvature import hvp
+
+        return hvp(self._engine, vector, data_of(batch, keywords))
+
+    def hessian(self, /, *batch: Any, keep_graph: bool | None = None, **keywords: Any) -> Operator:
+        """The loss's Hessian on `batch` at the present weights, or its mean over `batches`.
+
+        On one batch the operator keeps its graph. Over `batches` each product computes them again,
+        in the memory of one. `keep_graph` overrides either.
+        """
+        return self._operator("hessian", (), batch, keywords, keep_graph)
+
+    def jacobian(
+        self, f: Callable[..., Any], /, *batch: Any, keep_graph: bool | None = None, **keywords: Any
+    ) -> Operator:
+        """The Jacobian of ``f(model, *batch)``, flattened, by `parameters`. See `hessian`.
+
+        Over `batches`, and over ranks, the rows are stacked. `weights` scale each batch's rows by
+        their square roots, as weighted least squares needs.
+        """
+        return self._operator("jacobian", (f,), batch, keywords, keep_graph)
+
+    def gauss_newton(
+        self,
+        f: Callable[..., Any],
+        criterion: Callable[..., Any],
+        /,
+        *batch: Any,
+        keep_graph: bool | None = None,
+        **keywords: Any,
+    ) -> Operator:
+        """JᵀHJ, for the Jacobian J of ``outputs = f(model, *batch)``. See `hessian`.
+
+        H is the Hessian of ``criterion(outputs, *batch)`` by the outputs.
+        """
+        return self._operator("gauss_newton", (f, criterion), batch, keywords, keep_graph)
+
+    def _operator(
+        self, kind: str, functions: Any, batch: Any, keywords: Any, keeps: Any
+    ) -> Operator:
+        functions, data = tuple(map(_for_python, functions)), data_of(batch, keywords)
+        return new_operator(self._engine, kind, functions, data, keeps)._in_scope()
 
     @property
     def parameters(self) -> "torch.Tensor":

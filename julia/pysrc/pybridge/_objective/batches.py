@@ -24,6 +24,9 @@ class Batch(NamedTuple):
     watch: Watch | None = None
     position: int = 0
 
+    def each(self) -> "Iterator[tuple[Batch, float]]":
+        yield self, 1.0
+
     def versions(self) -> "list[tuple[torch.Tensor, int]]":
         """The tensors in it whose writes torch counts, and the counts."""
         tensor = sys.modules["torch"].Tensor
@@ -76,6 +79,15 @@ class Batches(NamedTuple):
                 f"not a {type(item).__name__}. For one argument, write (x,)."
             )
         return Batch(tuple(item), self.keywords)
+
+
+def data_of(args: tuple[Any, ...], keywords: dict[str, Any]) -> Batch | Batches:
+    """Every call takes one batch, or `batches` and `weights`. Other keywords are the loss's."""
+    if "batches" not in keywords:
+        return Batch(args, keywords)
+    if args:
+        raise TypeError("this takes one batch, or `batches`. Leave out one or the other.")
+    return Batches(keywords.pop("batches"), keywords.pop("weights", None), keywords)
 
 
 def split_metrics(result: Any) -> tuple[Any, Any]:

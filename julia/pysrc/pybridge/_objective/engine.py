@@ -9,14 +9,14 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from pybridge import _gate
 from pybridge import _torch_private as private
-from pybridge._objective import hessian, undo
+from pybridge._objective import undo
 from pybridge._objective.aliased import Aliased, can_move, own_storage
 from pybridge._objective.batches import Batch, Batches, blend, split_metrics, written_batch
 from pybridge._objective.checks import check_loss, trainable_parameters, vector_dtype
@@ -31,6 +31,7 @@ from pybridge._objective.weights import (
 )
 from pybridge._recovery import after_reclaiming, is_out_of_memory
 
+T = TypeVar("T")
 Data = Batch | Batches
 Differentiate = Callable[[torch.Tensor], None] | None  # what to do with a loss and its graph
 
@@ -66,10 +67,10 @@ class Engine:
                 f"the loss must be a function loss(model, *batch), not a {type(loss).__name__}."
             )
         self.on_device, staged = on_device, False if on_device else staged
-        self._model, self._loss, self._ranks = model, loss, join_ranks(distributed)
+        self._model, self.loss, self.ranks = model, loss, join_ranks(distributed)
         self.turns = threading.RLock()  # held by the thread that computes
         with torch.inference_mode(False):
-            weights = self._ranks.agree_on(lambda n: _new_weights(model, staged, dtype, n))
+            weights = self.ranks.agree_on(lambda n: _new_weights(model, staged, dtype, n))
             weights.take_in(weights.everything)
             self._vectors: list[Vector] = [
                 guarded(own_storage(x), weights) for x in (weights.data, weights.gradient)
@@ -80,6 +81,7 @@ class Engine:
         self._draws: bool | None = None  # whether the loss uses NumPy's or Python's generator
         self.layout = {part.name: part.span for part in weights.parts}
         self.metrics: Any = None
+        self.operators: weakref.WeakSet[Any] = weakref.WeakSet()  # whose graphs hold the weights
         self.front: Any = None  # a weak reference to Python's Objective
 
     @property
@@ -117,7 +119,7 @@ class Engine:
                 if not weights.closed:
                     self._forget_gradient()
                 raise
-            if self._ranks.size > 1:
+            if self.ranks.size > 1:
                 weights.put_out(weights.everything, gradient=True)
             return loss
 
@@ -130,26 +132,19 @@ class Engine:
         with self.turns, self._frozen():
             return self._call(data, None, self._message(0), restores=True)
 
-    def hvp(self, vector: Any, data: Data) -> torch.Tensor:
-        with self.turns, hessian.twice_differentiable():
-            weights = self.weights
-            message, direction = self._message(weights.length), torch.empty_like(weights.data)
-            product, generators = message[: weights.length], undo.SavedGenerators(weights.device)
+    def attempt(self, batch: Batch, work: Callable[[Batch], T]) -> T:
+        """`work(batch)` as a pass that leaves each `.grad` alone."""
+        return self._pass(batch, work, False, undo.save_buffers(self.weights.modules()))
 
-            def multiply(loss: torch.Tensor) -> None:
-                assign(direction, vector, "the vector")
-                hessian.multiply(loss, weights, direction, product)
-
-            metrics, vector = self.metrics, getattr(vector, "unguarded", lambda: vector)()
-            try:
-                self._call(data, multiply, message, restores=True)
-            finally:
-                generators.restore()
-                self.metrics = metrics
-            return product
+    def catch_up(self, modules: list[nn.Module], *, to_train: bool) -> None:
+        """Before a pass."""
+        weights = self.weights
+        weights.follow(modules, to_train=to_train)
+        if weights.has_escaped and not weights.lock.value:
+            weights.sync()
 
     def _message(self, length: int) -> torch.Tensor:
-        return self.weights.message.new_zeros(length + self._ranks.spare)
+        return self.weights.message.new_zeros(length + self.ranks.spare)
 
     @contextlib.contextmanager
     def _frozen(self) -> Iterator[None]:
@@ -179,19 +174,19 @@ class Engine:
         buffers = undo.save_buffers(modules)
 
         def compute() -> tuple[float, Any]:
-            weights.follow(modules, to_train=differentiate is not None)
-            if weights.has_escaped and not weights.lock.value:
-                weights.sync()
+            self.catch_up(modules, to_train=differentiate is not None)
             if isinstance(data, Batches):
-                result = message[: len(message) - self._ranks.spare]
+                result = message[: len(message) - self.ranks.spare]
                 return self._mean_over(data, differentiate, fills, result)
-            outcome = self._pass(data, differentiate, fills, buffers)
+            outcome = self._pass(
+                data, functools.partial(self._loss_on, differentiate), fills, buffers
+            )
             if fills:
                 weights.take_in(weights.everything)
             return outcome
 
         try:
-            loss, metrics = self._ranks.average(compute, message)
+            loss, metrics = self.ranks.average(compute, message)
         except BaseException as error:
             if complaint := undo.put_back(buffers):
                 error.add_note(complaint)
@@ -219,7 +214,8 @@ class Engine:
             earlier = self._scaled_grads(unit / share) if unit else {}
             add = functools.partial(self._backward, earlier=earlier) if in_grad else differentiate
             buffers = undo.save_buffers(weights.modules())
-            value, new = self._pass(batch, add, fills, buffers, earlier.values())
+            work = functools.partial(self._loss_on, add)
+            value, new = self._pass(batch, work, fills, buffers, earlier.values())
             del batch  # before the next is made
             if fills and not in_grad:
                 weights.take_in(weights.everything)
@@ -243,11 +239,11 @@ class Engine:
     def _pass(
         self,
         batch: Batch,
-        differentiate: Differentiate,
+        work: Callable[[Batch], T],
         fills: bool,
         buffers: list[undo.SavedBuffer],
         sums: Iterable[torch.Tensor] = (),
-    ) -> tuple[float, Any]:
+    ) -> T:
         """If memory runs out, it is run again, provided that all that it wrote can be undone."""
         inputs, sums_before = batch.versions(), sum(map(private.version, sums))
         # Saving NumPy's generator takes a third of a tiny model's step.
@@ -256,7 +252,7 @@ class Engine:
         )
         outcome = None
         try:
-            outcome = self._run(batch, differentiate, fills)
+            outcome = self._run(batch, work, fills)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -274,7 +270,7 @@ class Engine:
                 raise
         if outcome is None:
             generators.restore()
-            outcome = after_reclaiming(lambda: self._run(batch, differentiate, fills))
+            outcome = after_reclaiming(lambda: self._run(batch, work, fills))
         if self._draws is None and fills:
             self._draws = generators.have_pythons_drawn()
         if batch.watch:
@@ -286,8 +282,8 @@ class Engine:
             parameter.grad = None
         self._weights.start_gradient()
 
-    def _run(self, batch: Batch, differentiate: Differentiate, fills: bool) -> tuple[float, Any]:
-        """torch's `zero_grad()`, forward and backward. Unless it `fills`, `.grad` is put back."""
+    def _run(self, batch: Batch, work: Callable[[Batch], T], fills: bool) -> T:
+        """torch's `zero_grad()`, and then `work`. Unless it `fills`, `.grad` is put back."""
         weights, had_graph = self._weights, torch.is_grad_enabled()
         grads = {} if fills else {p: p.grad for p in weights.parameters}
         lock, outer = weights.lock, weights.lock.value
@@ -300,11 +296,7 @@ class Engine:
             if not had_graph:
                 torch.set_grad_enabled(True)
             torch.clear_autocast_cache()  # An enclosing autocast would use casts of old weights.
-            loss, metrics = split_metrics(self._loss(self._model, *batch.args, **batch.keywords))
-            check_loss(loss, needs_graph=differentiate is not None)
-            if differentiate is not None:
-                differentiate(loss)
-            return float(loss.item()), metrics
+            return work(batch)
         finally:
             # First, and with no call: Ctrl-C could land in one, and leave the vector locked.
             weights.lock.value = outer if weights.lock.value == IN_PASS else weights.lock.value
@@ -314,6 +306,13 @@ class Engine:
                 if grad is None or grad.dtype == parameter.dtype:
                     parameter.grad = grad
             torch.clear_autocast_cache()
+
+    def _loss_on(self, differentiate: Differentiate, batch: Batch) -> tuple[float, Any]:
+        loss, metrics = split_metrics(self.loss(self._model, *batch.args, **batch.keywords))
+        check_loss(loss, needs_graph=differentiate is not None)
+        if differentiate is not None:
+            differentiate(loss)
+        return float(loss.item()), metrics
 
     def _backward(self, loss: torch.Tensor, earlier: Any = ()) -> None:
         for parameter in earlier:
@@ -343,7 +342,9 @@ class Engine:
             self._weights.close("this Objective is closed. Make a new one.")
 
     def _drop(self) -> None:
-        del self._model, self._loss, self._vectors
+        for operator in list(self.operators):
+            operator.release(f"this operator's Objective is gone: {self._weights.closed}")
+        del self._model, self.loss, self._vectors
         self._named.clear()
 
     def describe(self) -> str:
@@ -353,5 +354,5 @@ class Engine:
         data = weights.data
         master = ", a master copy" * any(part.dtype != data.dtype for part in weights.parts)
         staged = ", staged" * (weights.is_copy and (data.device != weights.device or not master))
-        ranks = f", over {self._ranks.size} ranks" * (self._ranks.size > 1)
+        ranks = f", over {self.ranks.size} ranks" * (self.ranks.size > 1)
         return f"{len(data)} parameters of {data.dtype} on {weights.device}{master}{staged}{ranks}"

@@ -10,6 +10,7 @@ import torch
 from pybridge._memory.trees import map_tensors
 from pybridge._objective.batches import Batch, Batches
 from pybridge._objective.engine import Engine
+from pybridge._objective.operators import Operator
 
 
 def new_engine(
@@ -58,6 +59,23 @@ def differentiate_flat(engine: Engine, *batch: Any) -> float:
 def metrics(engine: Engine) -> Any:
     """Julia has bfloat16 only with a package."""
     return map_tensors(engine.metrics, lambda t: t.float() if t.dtype == torch.bfloat16 else t)
+
+
+def operator_parts(operator: Operator) -> tuple[Any, ...]:
+    """Its type, shape and kind, and the lease by which Julia's tasks take turns at its engine."""
+    held = operator._held
+    engine, dtype = held.engine, str(held.dtype).removeprefix("torch.")
+    lease = vars(engine.weights.lock).get("lease")
+    return dtype, operator.shape, held.name, engine.on_device, lease
+
+
+def operator_times(operator: Operator, x: torch.Tensor, transposed: bool) -> torch.Tensor:
+    """Julia's matrices have reversed axes here."""
+    return operator._held.times(x.t(), transposed != operator._transposed, converts=True).t()
+
+
+def operator_dense(operator: Operator, transposed: bool) -> torch.Tensor:
+    return (operator if transposed else operator.T).to_dense().cpu()
 
 
 def new_batches(start: Any, weights: Any, keywords: dict[str, Any]) -> Batches:

@@ -29,6 +29,10 @@ class Alone:
     def average(self, compute: Callable[[], Outcome], message: torch.Tensor) -> Outcome:
         return compute()
 
+    def stack(self, own: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Every rank's vector, one after another, and where this rank's starts."""
+        return own, 0
+
 
 class Ranks(Alone):
     """Every rank joins every collective, even after an error of its own, so that none waits."""
@@ -72,6 +76,10 @@ class Ranks(Alone):
         values: list[Any] = [None] * self.size
         distributed.all_gather_object(values, value, group=self._group)
         return values
+
+    def stack(self, own: torch.Tensor) -> tuple[torch.Tensor, int]:
+        vectors = self._gather(own.cpu())
+        return torch.cat(vectors).to(own.device), sum(map(len, vectors[: self._rank]))
 
     def average(self, compute: Callable[[], Outcome], message: torch.Tensor) -> Outcome:
         """Average the loss that `compute` returns, and the `message` that it fills, in place."""

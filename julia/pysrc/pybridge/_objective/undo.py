@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from pybridge import _gate
 from pybridge import _torch_private as private
 from pybridge._memory.moving import has_its_memory, is_dense, is_held_once
 from pybridge._memory.transfer import checksums
@@ -68,6 +69,14 @@ def _saved(saved: SavedBuffer) -> SavedBuffer:
     return SavedBuffer(*saved[:4], buffer.detach().clone())
 
 
+def cheap_copy(values: torch.Tensor) -> torch.Tensor:
+    """Of a `SavedBuffer`'s own `values`."""
+    if values.nbytes > _SMALL and private.lazy_clone and _is_plain(values):
+        with contextlib.suppress(RuntimeError):
+            return private.lazy_clone(values)  # type: ignore[no-any-return]
+    return values.clone()
+
+
 def _is_plain(buffer: torch.Tensor) -> bool:
     return is_dense(buffer) and not buffer.is_quantized
 
@@ -111,13 +120,17 @@ def put_back(buffers: Collection[SavedBuffer]) -> str | None:
 
 
 class SavedGenerators:
-    """torch's global generators, on the host and on `device`, and perhaps NumPy's and Python's."""
+    """torch's global generators, on the host and on `device`, and perhaps the languages' own."""
 
-    def __init__(self, device: torch.device, *, with_pythons: bool = True) -> None:
+    def __init__(
+        self, device: torch.device, *, with_pythons: bool = True, with_julias: bool = False
+    ) -> None:
         self._device, self._host = device, torch.default_generator.get_state()
         self._backend = None if device == _CPU else torch.get_device_module(device)
         self._on_device = self._backend and self._backend.get_rng_state(device)
         self._pythons = _pythons() if with_pythons else None
+        has_julia = with_julias and _gate.can_enter()
+        self._julias = _gate.request("saved_generator") if has_julia else None
 
     def have_pythons_drawn(self) -> bool:
         return pickle.dumps(self._pythons) != pickle.dumps(_pythons())
@@ -126,6 +139,8 @@ class SavedGenerators:
         torch.set_rng_state(self._host)
         if self._backend:
             self._backend.set_rng_state(self._on_device, self._device)
+        if self._julias is not None:
+            _gate.request("restore_generator", self._julias)
         if self._pythons:
             random.setstate(self._pythons[0])
             if self._pythons[1]:

@@ -56,6 +56,11 @@ class Part(NamedTuple):
         piece = vector[self.span.start - start : self.span.stop - start]
         return piece.as_strided(self.shape, self.strides)
 
+    def of_each(self, vectors: torch.Tensor) -> torch.Tensor:
+        """The same of a vector, or of each row of a matrix."""
+        piece = vectors[..., self.span.start : self.span.stop]
+        return piece.as_strided(piece.shape[:-1] + self.shape, piece.stride()[:-1] + self.strides)
+
 
 def parts_of(trainable: dict[str, nn.Parameter]) -> list[Part]:
     parts, start = [], 0

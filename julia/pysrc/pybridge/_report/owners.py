@@ -12,6 +12,7 @@ Kind = Literal[
     "attribute",  # of a module, and neither a parameter nor a buffer
     "hook",
     "cache",
+    "operator",
     "ring",
     "history",
     "traceback",
@@ -37,6 +38,7 @@ _CURES: dict[Kind, str] = {
     "attribute": "the module keeps it: clear it, or set it to None",
     "hook": "a hook collects it: clear what the hook fills, or call remove() on the hook's handle",
     "cache": "call cache_clear() on it",
+    "operator": "the operator keeps its graph: release it, or make it with keep_graph off",
     "ring": "call pybridge.reclaim(); the next copy to or from a device makes them again",
     "history": "run %reclaim",
     "traceback": "run %reclaim, or set sys.last_traceback, last_value and last_exc to None",

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pybridge import _torch_private as private
+from pybridge._ownership import Scoped
 from pybridge._report import graph
 from pybridge._report.edges import LEAVES, Edge, array_class, edges, instance_dict, last_base
 from pybridge._report.julia import Julia
@@ -195,8 +196,10 @@ class Walk:
 
     def _in_object(self, entry: _Entry) -> Iterator[_Entry]:
         value, owner, path, growing = entry
-        if type(value) is _CACHE and owner.kind not in NAMELESS and not self._in_graph:
-            owner, growing = Owner(path, "cache", owner.made_at, owner), False
+        own_cure = type(value) is _CACHE or issubclass(type(value), Scoped)
+        if own_cure and owner.kind not in NAMELESS and not self._in_graph:
+            kind: Kind = "cache" if type(value) is _CACHE else "operator"
+            owner, growing = Owner(path, kind, owner.made_at, owner), False
         is_optimizer = issubclass(type(value), self._torch.optim.Optimizer)
         for step, key, item in edges(value):
             if type(item) in LEAVES:
