@@ -89,6 +89,7 @@ include("arrays/host_copies.jl")
 include("arrays/reductions.jl")
 include("arrays/algebra.jl")
 include("arrays/matrices.jl")
+include("arrays/in_place.jl")
 include("arrays/rehearsal.jl")
 
 include("governor/reclaim.jl")

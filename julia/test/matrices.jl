@@ -123,6 +123,34 @@ const M = B[1:3, :] + 3I
         end
     end
 
+    @testset "what solvers do in place" begin
+        d = v .+ 3
+        @cases (S, M, v, d) atol = 1.0e-5 begin
+            mul!(v ./ 0, Diagonal(d), v) +
+                mul!(copy(d), Diagonal(Float32[1, 2, 3]), v, 2, 3)
+            mul!(copy(S), Diagonal(d), M, 2, 3) + mul!(S, M', Diagonal(d))
+            mul!(d, UpperTriangular(M)', v, 2, 3) .+ mul!(S, M, LowerTriangular(M))
+            mul!(d ./ 0, 2I, v) + mul!(copy(d), I, v, 2, 3) + mul!(d, v, 2, 3, 4)
+            mul!(M, v, d', 2, 3)
+            lmul!(Diagonal(d), v) .+ rmul!(lmul!(Diagonal(d), M), Diagonal(v))
+            lmul!(UpperTriangular(S), v) .+ rmul!(M, LowerTriangular(S))
+            ldiv!(similar(v), Diagonal(d), v) .+ rdiv!(ldiv!(Diagonal(d), M), Diagonal(d))
+            ldiv!(UpperTriangular(S), v) + ldiv!(d, LowerTriangular(S), v)
+            ldiv!(cholesky(S), v) + ldiv!(d, qr(M), v) .+ ldiv!(svd(S), M)
+            rdiv!(ldiv!(2I, v), 3)
+            (rotate!(v, d, 0.6f0, 0.8f0); reflect!(d, v, 0.28f0, 0.96f0); v)
+            dot(v, M, d) + dot(v, Diagonal(d), v) + dot(d, Symmetric(M), v) + norm(v')
+            v' * Diagonal(d) * v
+            kron(v, d) .+ kron(M, S[:, 1:2]) .+ sum(cumsum(v) + cumprod(d))
+        end
+        @cases (A, w, v) atol = 1.0e-5 begin
+            qr(A) \ w + svd(A; full = true) \ w + svd(A .* Float32[1 1 0]) \ w
+        end
+        @test_throws DimensionMismatch mul!(there(w), Diagonal(there(v)), there(v))
+        @test_throws DimensionMismatch mul!(there(A), there(v), there(w)')
+        @test_throws SingularException ldiv!(Diagonal(there(zero(v))), there(v))
+    end
+
     @testset "factorisations" begin
         @cases (A, S, M, v, w, Z) atol = 2.0e-5 begin
             ((U, σ, V) = svd(A); U * Diagonal(σ) * V' + abs.(U) .* σ')

@@ -30,6 +30,7 @@ wanted(file) = (file == "lifetime.jl" ? "rest" : "lifetime") ∉ ARGS
         "object.jl",
         "objective.jl",
         "line_search.jl",
+        "operators.jl",
         "loop.jl",
         "device.jl",
         "governor.jl",

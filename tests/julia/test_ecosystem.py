@@ -33,6 +33,12 @@ def test_optim_and_optimisers_on_torch_arrays(device):
 
 
 @pytest.mark.slow
+def test_krylov_and_krylovkit(device):
+    packages = project_with("Krylov", "KrylovKit")
+    run_julia_tests("ecosystem/krylov.jl", device, flags=[UNOPTIMISED], env=packages)
+
+
+@pytest.mark.slow
 def test_lux_and_zygote():
     packages = project_with("ChainRulesCore", "Lux", "Optimisers", "Zygote")
     run_julia_tests("ecosystem/lux.jl", env=packages)

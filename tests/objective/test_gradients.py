@@ -172,7 +172,9 @@ def test_a_backward_inside_the_loss_counts(options):
     for _ in range(2):
         objective()
         assert objective.gradient.tolist() == [7, 7]
-    assert objective.hvp(torch.ones(2)).tolist() == [2, 2]
+    for second_order in (objective.hessian, lambda: objective.hvp(torch.ones(2))):
+        with pytest.raises(RuntimeError, match=r"the loss calls backward\(\) itself"):
+            second_order()
     assert objective.gradient.tolist() == [7, 7]
 
 

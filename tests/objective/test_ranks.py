@@ -31,6 +31,13 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path):
     torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.no_julia
+def test_hessians_average_over_ranks_and_jacobians_stack(tmp_path):
+    first, second = on_two_ranks("curvature", tmp_path)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, rank_script.curvature(), rtol=1e-10, atol=1e-12)
+
+
 def test_a_sharded_model_trains_and_resumes_on_another_number_of_ranks(tmp_path):
     first, second = on_two_ranks("train", tmp_path, sharded_script)
     model, optimizer = sharded_script.new_run()

@@ -1,4 +1,4 @@
-"""One rank of `test_distributed.py`: rank_script.py <case> <folder for results>."""
+"""One rank of `test_ranks.py`: rank_script.py <case> <folder for results>."""
 
 import os
 import sys
@@ -74,6 +74,25 @@ def agree(rank):
     half()
     assert len(collectives) == 1 and half.gradient[-1] == 0.5
     return result
+
+
+def curvature(rank=None):
+    """The ranks have unequal numbers of rows, and rank 1 has its own in two batches."""
+    halves = {None: [DATA[:4], DATA[4:]], 0: [DATA[:4]], 1: DATA[4:].chunk(2)}[rank]
+    rows = {None: [DATA], 0: [DATA[:3]], 1: DATA[3:].chunk(2)}[rank]
+    objective = pybridge.Objective(new_model(rank or 0), loss, staged=bool(rank))
+    jacobian = objective.jacobian(lambda model, x: model(x), batches=[(x,) for x in rows])
+    batches = [(x,) for x in halves]
+    squares = lambda model, x: model(x), lambda y, x: y.pow(4).mean()
+    operators = (
+        objective.hessian(batches=batches),
+        objective.gauss_newton(*squares, batches=batches),
+    )
+    found = [a.to_dense() for a in (*operators, jacobian)]
+    found += [jacobian.value, jacobian @ objective.parameters.cos()]
+    wrong = torch.ones(8 + (rank != 0), dtype=torch.float64)
+    assert "8 elements" in caught(lambda: jacobian.T @ wrong)  # on both, though one is at fault
+    return [*found, jacobian.T @ jacobian.value]
 
 
 def beside_a_device(rank):

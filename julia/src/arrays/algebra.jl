@@ -1,16 +1,19 @@
 # Sums and products of `TorchArray`s as vectors and matrices.
 
-LinearAlgebra.rmul!(a::TorchArray, factor::Number) = a .*= factor
-LinearAlgebra.lmul!(factor::Number, a::TorchArray) = a .*= factor
-
 function LinearAlgebra.axpy!(α::Number, x::TorchArray, y::TorchArray)
     return LinearAlgebra.axpby!(α, x, true, y)
 end
 
-# As in BLAS, an array whose factor is 0 is not read, so it may hold anything.
 function LinearAlgebra.axpby!(α::Number, x::TorchArray, β::Number, y::TorchArray)
+    return combine!(y, reshape(x, size(y)), α, β)
+end
+
+"`y = α * x + β * y`. As in BLAS, an array whose factor is 0 is not read, so it may hold anything."
+function combine!(y::AbstractArray, x, α::Number, β::Number)
+    axes(x) == axes(y) ||
+        throw(DimensionMismatch("a result of size $(size(x)) does not fit $(size(y))"))
     term(factor, a) = iszero(factor) ? false : Broadcast.broadcasted(*, factor, a)
-    return y .= term(α, reshape(x, size(y))) .+ term(β, y)
+    return y .= term(α, x) .+ term(β, y)
 end
 
 LinearAlgebra.axpy!(α::Number, x::TorchArray, y::Array) = LinearAlgebra.axpy!(
@@ -118,14 +121,35 @@ for A in Triangles, B in Triangles
     @eval Base.:*(a::$A, b::$B) = structured_product(a, b)
 end
 
-function structured_product(@nospecialize(a), @nospecialize(b))
+structured_product(a, b) = Broadcast.materialize(lazy_product(a, b))
+
+"`a * b`, as a broadcast that has not yet run if either is diagonal."
+function lazy_product(@nospecialize(a), @nospecialize(b))
     size(a, 2) == size(b, 1) ||
         throw(DimensionMismatch("cannot multiply $(size(a)) by $(size(b))"))
     like = innermost(a isa AnyTorchArray ? a : b)
-    a isa Diagonal && return beside(like, parent(a)) .* b
-    b isa Diagonal && return a .* transpose(beside(like, parent(b)))
+    a isa Diagonal && return Broadcast.broadcasted(*, beside(like, parent(a)), b)
+    b isa Diagonal && return Broadcast.broadcasted(*, a, transpose(beside(like, parent(b))))
     return beside(like, a) * beside(like, b)
 end
+
+for A in (TorchMatrix, TorchDiagonal, Mirrored..., Triangles...)
+    @eval function LinearAlgebra.dot(x::TorchVector, a::$A, y::TorchVector)
+        return LinearAlgebra.dot(x, a * y)
+    end
+end
+
+for W in (Adjoint, Transpose)
+    @eval Base.:*(x::$W{<:Any, <:TorchVector}, d::TorchDiagonal, y::TorchVector) = x *
+        (d * y)
+end
+
+function LinearAlgebra.kron(a::TorchMatrix, b::TorchMatrix)
+    (m, n), (p, q) = size(a), size(b)
+    return reshape(reshape(b, p, 1, q, 1) .* reshape(a, 1, m, 1, n), p * m, q * n)
+end
+
+LinearAlgebra.kron(a::TorchVector, b::TorchVector) = vec(b .* transpose(a))
 
 function multiply!(@nospecialize(c::TorchArray), @nospecialize(a), @nospecialize(b), α, β)
     foreach(x -> refuse_if_split(x, "take a matrix product of"), (a, b, c))

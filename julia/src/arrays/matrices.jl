@@ -115,11 +115,14 @@ function pseudoinverse(
     return result
 end
 
-function left_divided(@nospecialize(a), @nospecialize(b))
+left_divided(a, b) = Broadcast.materialize(lazy_quotient(a, b))
+
+"`a \\ b`, as a broadcast that has not yet run if `a` is diagonal."
+function lazy_quotient(@nospecialize(a), @nospecialize(b))
     size(a, 1) == size(b, 1) ||
         throw(DimensionMismatch("cannot divide $(size(b)) by $(size(a)) from the left"))
     like = innermost(a isa AnyTorchArray ? a : b)
-    a isa Diagonal && return b ./ nonzero(beside(like, parent(a)))
+    a isa Diagonal && return Broadcast.broadcasted(/, b, nonzero(beside(like, parent(a))))
     right = beside(like, b)
     if a isa Union{Triangles...}
         nonzero(diagonal(parent(a)))
@@ -156,9 +159,20 @@ function qr_parts(a::TorchMatrix, full::Bool)
     return parts
 end
 
+struct QRFactors{T}
+    Q::OrthogonalFactor{T}
+    R::TorchArray{T, 2}
+end
+
 function qr_factors(a::TorchMatrix)
     thin, R = qr_parts(a, false)
-    return (; Q = OrthogonalFactor(thin, allequal(size(thin)) ? thin : copy(a)), R)
+    return QRFactors(OrthogonalFactor(thin, allequal(size(thin)) ? thin : copy(a)), R)
+end
+
+Base.iterate(F::QRFactors, state...) = iterate((F.Q, F.R), state...)
+
+function Base.:\(F::QRFactors, b::AbstractVecOrMat)
+    return (allequal(size(F.R)) ? UpperTriangular(F.R) : F.R) \ (F.Q.thin' * b)
 end
 
 square(Q::OrthogonalFactor) = Q.source === Q.thin ? Q.thin : first(qr_parts(Q.source, true))
@@ -249,4 +263,14 @@ for T in (Float32, Float64)
     @eval Base.inv(F::TorchCholesky{$T}) = F \ one(F.factors)
     @eval Base.:\(F::TorchCholesky{$T}, b::Union{TorchMatrix, TorchVector}) = F.U \
         (F.U' \ b)
+end
+
+const TorchSVD{T} = LinearAlgebra.SVD{T, T, TorchArray{T, 2}, TorchArray{T, 1}}
+
+for T in (Float32, Float64)
+    @eval function Base.:\(F::TorchSVD{$T}, b::Union{TorchMatrix, TorchVector})
+        least, k = eps($T) * maximum(F.S), length(F.S)
+        inverse = map(σ -> σ > least ? inv(σ) : zero(σ), F.S)
+        return view(F.Vt, 1:k, :)' * (inverse .* (view(F.U, :, 1:k)' * b))
+    end
 end

@@ -153,6 +153,10 @@ LinearAlgebra.norm(
     a::Union{Reshaped, Picked, Structured},
     p::Real = 2,
 ) = LinearAlgebra.norm(strided(a), p)
+LinearAlgebra.norm(a::AdjOrTrans{<:Any, <:TorchArray}, p::Real = 2) = LinearAlgebra.norm(
+    parent(a),
+    p,
+)
 LinearAlgebra.normalize(a::TorchArray, p::Real = 2) = a ./ LinearAlgebra.norm(a, p)
 LinearAlgebra.normalize!(a::TorchArray, p::Real = 2) = a ./= LinearAlgebra.norm(a, p)
 

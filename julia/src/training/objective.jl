@@ -48,7 +48,7 @@ wrapper_like(@nospecialize(model)) = identity
 loss_for_python(@nospecialize(loss)) = TakesObjects(loss, identity)
 
 "A function of either language, as Python is to call it. Python refuses what is neither."
-function for_python(@nospecialize(f), wrap)
+function python_callable(@nospecialize(f), wrap)
     is_julia = with_temporaries(() -> as_object(f) === nothing) &&
         !(f isa Union{Nothing, Number, AbstractArray, AbstractString})
     return is_julia ? TakesObjects(f, wrap) : f
@@ -63,7 +63,7 @@ function Objective(
     on_device::Bool = false,
 )
     wrap = wrapper_like(model)
-    callable = for_python(loss, wrap)
+    callable = python_callable(loss, wrap)
     return with_temporaries() do
         options = (staged, distributed, torch_name(dtype), on_device, knows_bfloat16())
         engine = ask(:new_engine, model, callable, options...)

@@ -28,10 +28,9 @@ function as_operator(ptr::PyPtr)
     return Operator{T}(object, size, name, on_device, subject, false, nothing)
 end
 
-function changed(A::Operator{T}, flips::Bool, sources) where {T}
-    (; object, size, name, on_device, subject, transposed) = A
-    size, transposed = flips ? (reverse(size), !transposed) : (size, transposed)
-    return Operator{T}(object, size, name, on_device, subject, transposed, sources)
+function with_fields(A::Operator{T}; changes...) where {T}
+    field(name) = get(changes, name, getfield(A, name))
+    return Operator{T}(map(field, fieldnames(Operator))...)
 end
 
 function to_python(A::Operator, ::Outbound)
@@ -40,9 +39,10 @@ function to_python(A::Operator, ::Outbound)
 end
 
 function new_operator(obj::Objective, kind, functions, batch, keep_graph, keywords)
-    callables, data = map(f -> for_python(f, obj.wrap), functions), data_of(batch, keywords)
+    callables, data = map(f -> python_callable(f, obj.wrap), functions),
+        data_of(batch, keywords)
     A = ask_engine(obj, :new_operator, kind, callables, data, keep_graph)::Operator
-    return changed(A, false, (functions, get(keywords, :batches, nothing)))
+    return with_fields(A; sources = (functions, get(keywords, :batches, nothing)))
 end
 
 """
@@ -97,7 +97,11 @@ end
 Base.size(A::Operator) = A.size
 Base.size(A::Operator, axis::Integer) = axis <= 2 ? A.size[axis] : 1
 Base.eltype(::Type{Operator{T}}) where {T} = T
-Base.adjoint(A::Operator) = changed(A, true, A.sources)
+Base.adjoint(A::Operator) = with_fields(
+    A;
+    size = reverse(A.size),
+    transposed = !A.transposed,
+)
 Base.transpose(A::Operator) = A'
 LinearAlgebra.issymmetric(A::Operator) = A.name != "Jacobian"
 LinearAlgebra.ishermitian(A::Operator) = LinearAlgebra.issymmetric(A)
@@ -126,14 +130,8 @@ function LinearAlgebra.mul!(
         tensor = ask(:operator_times, A.object, given, A.transposed; A.subject)
         product = as_array(tensor, A.on_device || y isa AnyTorchArray)
         near = y isa AnyTorchArray || !(product isa TorchArray) ? product : Array(product)
-        if isone(α) && iszero(β) && !(y isa Wrapped)
-            copyto!(y, near)
-        elseif iszero(β)
-            # as in BLAS, `y` is then not read
-            y .= α .* beside_if_torch(y, near)
-        else
-            y .= α .* beside_if_torch(y, near) .+ β .* y
-        end
+        is_copy = isone(α) && iszero(β) && !(y isa Wrapped)
+        is_copy ? copyto!(y, near) : combine!(y, beside_if_torch(y, near), α, β)
     end
     return y
 end
@@ -167,10 +165,8 @@ function LinearAlgebra.dot(x::AbstractVector, A::Operator, y::AbstractVector)
 end
 
 # KrylovKit calls an operator, and with `Val(true)` it asks for the adjoint.
-(A::Operator)(x::AbstractVector, ::Val{flips} = Val(false)) where {flips} = (
-    flips ? A' : A
-) *
-    x
+(A::Operator)(x::AbstractVector, ::Val{false} = Val(false)) = A * x
+(A::Operator)(x::AbstractVector, ::Val{true}) = A' * x
 
 function Base.Matrix{T}(A::Operator) where {T}
     dense() = ask(:operator_dense, A.object, A.transposed; A.subject)

@@ -139,4 +139,4 @@ def map_tensors(value: Any, f: Callable[[Any], Any], objects: Container[int] = (
     try:
         return convert(value)
     finally:
-        copies.clear()  # `convert` refers to itself, so this would last until a collection
+        del convert  # It refers to itself, and would hold `f` and `copies` until a collection.

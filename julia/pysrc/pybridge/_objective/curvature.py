@@ -140,7 +140,7 @@ class Curvature:
             raise unrepeatable(f"the function behind this {self.name} gave two values")
 
     def times(self, x: Any, transposed: bool = False, *, converts: bool = False) -> torch.Tensor:
-        """The product with a vector or a matrix. If it `converts`, `x` may have another precision."""
+        """By a vector or a matrix. If it `converts`, `x` may have another precision."""
         rows, columns = self.shape[::-1] if transposed else self.shape
         count = x.shape[1] if torch.is_tensor(x) and x.ndim == 2 and len(x) == columns else 1
 
@@ -177,9 +177,8 @@ class Curvature:
         (rows, columns), least = self.shape, min(self.shape)
 
         def check(_: torch.Tensor) -> None:
-            needed = (
-                2 * rows * columns + least**2
-            ) * self.dtype.itemsize  # a sum, and the identity
+            # The matrix, its sum over batches or its copy in Julia, and the identity.
+            needed = (2 * rows * columns + least**2) * self.dtype.itemsize
             if needed > (room := min(map(room_on, {self.device, torch.device("cpu")}))):
                 raise MemoryError(
                     f"making this {rows}x{columns} {self.name} as a matrix needs "

@@ -98,7 +98,7 @@ def _is_cut_off(result: torch.Tensor) -> bool:
 
 
 class Chain:
-    """Backward passes, each on the result of the last. Its ends are the weights or one flat tensor."""
+    """Backward passes, each on the last one's result. An end is the weights or one flat tensor."""
 
     def __init__(self, weights: Weights, *passes: Backward, flat_ends: tuple[bool, bool]) -> None:
         self._passes = passes

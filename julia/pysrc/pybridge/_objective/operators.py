@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 
 class Operator(Scoped):
-    """A matrix that is known by its products, from `Objective.hessian`, `jacobian` or `gauss_newton`.
+    """A matrix known by its products, from `Objective.hessian`, `jacobian` or `gauss_newton`.
 
-    ``A @ v`` takes a tensor of the type of `Objective.parameters`, or a real NumPy array, and gives
-    the like. A matrix is multiplied column by column. SciPy's solvers take it as it is, and in Julia
-    it arrives as a ``PyBridge.Operator``.
+    ``A @ v`` takes a tensor of the type of `Objective.parameters`, or a real NumPy array, and
+    gives the like. A matrix is multiplied column by column. SciPy's solvers take it as it is, and
+    in Julia it arrives as a ``PyBridge.Operator``.
 
     It keeps the batches and dropout masks that it was made with, and a product is an error while
     the weights differ from what they were. Its graph goes with `release`, at the end of a ``with``
@@ -42,7 +42,7 @@ class Operator(Scoped):
 
     @property
     def dtype(self) -> "numpy.dtype[Any]":
-        """The type of its elements, by NumPy's name since SciPy reads it. bfloat16 gives float32."""
+        """Its elements' type, by NumPy's name since SciPy reads it. bfloat16 gives float32."""
         return numpy.dtype(str(self._held.dtype).removeprefix("torch.").replace("bfloat16", "f4"))
 
     @property
@@ -105,9 +105,9 @@ def new_operator(
     from pybridge._objective import curvature, graphs  # here, since they import torch
 
     if not all(map(callable, functions)):
+        wanted = " and ".join(["f(model, *batch)", "criterion(outputs, *batch)"][: len(functions)])
         raise TypeError(
-            f"{kind} takes f(model, *batch){' and criterion(outputs, *batch)' * len(functions[1:])} "
-            "before the batch, and was given something that cannot be called."
+            f"{kind} takes {wanted} before the batch, and got something that cannot be called."
         )
     if engine.weights.data.is_complex():
         raise TypeError(

@@ -43,10 +43,10 @@ class Replay:
         loss, weights = self._evaluate(with_gradient), self._engine.weights
         point, self._count = hash(tuple(checksums([weights.data]))), self._count + 1
         is_untried = self._count == 2 and isinstance(self._data, Batches)
-        if is_untried or not self._agree(self._losses.get(point, loss), loss):
-            if not self._agree(loss, again := self._evaluate(False)):
-                self._count = 1
-                raise unrepeatable(f"this closure gave the two losses {loss:.7g} and {again:.7g}")
+        is_in_doubt = is_untried or not self._agree(self._losses.get(point, loss), loss)
+        if is_in_doubt and not self._agree(loss, again := self._evaluate(False)):
+            self._count = 1
+            raise unrepeatable(f"this closure gave the two losses {loss:.7g} and {again:.7g}")
         self._losses[point] = loss
         if len(self._losses) > _MOST_POINTS:
             del self._losses[next(iter(self._losses))]
