@@ -64,6 +64,7 @@ MODELS = {
     "tied, frozen and unused": shared,
     "dropout": lambda: plain(nn.Dropout(0.4)),
     "batch norm": lambda: plain(nn.BatchNorm1d(4)),
+    "layer norm": lambda: plain(nn.LayerNorm(4)),
     "attention": lambda: plain(Attends()),
     "input derivatives": Slope,
     "checkpointed": lambda: Recomputed(*plain(nn.Dropout(0.4))),
@@ -149,6 +150,23 @@ def test_it_is_the_dense_matrix_and_leaves_the_model_alone(name, kind, keep_grap
     assert_is(found, expected, objective.parameters)
     after = model.state_dict(), objective.gradient, torch.get_rng_state()
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.no_julia
+def test_a_transformers_products_are_its_differences():
+    """These owe nothing to torch's second derivatives, as the dense matrices do."""
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, activation="gelu").double()
+    x = torch.randn(5, 3, 4).double()
+    objective = Objective(model, lambda model: (model(x) - x.cos()).pow(4).mean())
+    v = torch.randn_like(objective.parameters)
+    found = objective.hessian() @ v, objective.jacobian(lambda model: model(x)) @ v
+    ends = []
+    for step in (1e-6, -2e-6):
+        objective.parameters += step * v
+        objective()
+        ends.append(torch.cat([objective.gradient, model(x).flatten()]))
+    torch.testing.assert_close(torch.cat(found), (ends[0] - ends[1]) / 2e-6)
 
 
 @each_kind

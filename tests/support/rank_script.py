@@ -90,8 +90,11 @@ def curvature(rank=None):
     )
     found = [a.to_dense() for a in (*operators, jacobian)]
     found += [jacobian.value, jacobian @ objective.parameters.cos()]
-    wrong = torch.ones(8 + (rank != 0), dtype=torch.float64)
-    assert "8 elements" in caught(lambda: jacobian.T @ wrong)  # on both, though one is at fault
+    if rank is not None:
+        error = caught(lambda: jacobian.T @ torch.ones(8 + rank).double())
+        assert ("failed on rank 1", "8 elements")[rank] in error
+        for own in (torch.ones(8) * rank, torch.ones(8) * (1 + rank), torch.eye(8)[rank]):
+            assert "different vectors" in caught(lambda v=own: jacobian.T @ v.double())
     return [*found, jacobian.T @ jacobian.value]
 
 

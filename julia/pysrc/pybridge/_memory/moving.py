@@ -19,8 +19,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def reach(tensor: torch.Tensor) -> int:
     """The number of bytes from the first element of `tensor` to the end of its last."""
-    if not tensor.numel():
-        return 0
+    if tensor.is_contiguous():  # as an empty one always is
+        return tensor.nbytes
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 

@@ -12,7 +12,7 @@ import torch
 from pybridge._memory.pipeline import Piece, Pipeline, has_streams
 
 _PART = 2**24  # elements; a copy that changes the type has a temporary of at most this many
-_FEW = 1024  # elements that are cheaper to fetch than to add up
+_FEW, _FEW_ON_HOST = 2**10, 2**14  # elements that are cheaper to read whole than to add up
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -65,7 +65,7 @@ def checksums(arrays: Iterable[Any]) -> list[int | None]:
         _sums(x).to("cpu", non_blocking=has_streams(x.device)) if torch.is_tensor(x) else x
         for x in arrays
     ]
-    _wait_for(x.device for x in arrays if torch.is_tensor(x))
+    _wait_for(x.device for x in arrays if torch.is_tensor(x) and not x.is_cpu)
     return [x if x is None else zlib.crc32(_bytes(x)) for x in fetched]
 
 
@@ -81,7 +81,7 @@ def _sums(tensor: torch.Tensor) -> torch.Tensor:
     count = tensor.numel()
     flat = tensor.as_strided((count,), (1,))
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    if count <= _FEW:
+    if count <= (_FEW_ON_HOST if tensor.is_cpu else _FEW):
         return words
     # Sums by row and by column show elements that were swapped. An odd number of words in a
     # row shows a change to all of them, such as of sign, though the sum wraps around.

@@ -92,21 +92,29 @@ class Curvature:
         if stamp != self._stamp:
             self._stamp, self._kept = stamp, []
 
-    def _run(self, count: int, fill: Callable[[torch.Tensor], None]) -> torch.Tensor:
-        """The mean over the ranks of what `fill` writes in `count` elements, at the point."""
-        engine = self.engine
+    def _run(self, count: int, fill: Callable[[torch.Tensor], float | None]) -> torch.Tensor:
+        """The mean over the ranks of what `fill` writes in `count` elements, at the point.
+
+        It may return the `_mark` of its vector, on which the ranks must agree.
+        """
+        engine, mark = self.engine, 0.0
 
         def compute() -> tuple[float, None]:
+            nonlocal mark
             engine.catch_up(modules := engine.weights.modules(), to_train=True)
             self._drop_graphs_unless(stamp_of(tensors := all_weights(modules)))
             self._point.check(tensors)
             with graphs.twice_differentiable(), self._point.revisited(draws=not self._kept):
-                fill(message[:count])
-            return 0.0, None
+                mark = fill(message[:count]) or 0.0
+            return mark, None
 
         with engine.turns, torch.inference_mode(False):
             message = engine.weights.data.new_empty(count + engine.ranks.spare)
-            engine.ranks.average(compute, message)
+            if abs(engine.ranks.average(compute, message)[0] - mark) > 1e-4:
+                raise ValueError(
+                    "the ranks gave different vectors, so their shares make up no product. Give "
+                    "the solver the same start on every rank, as by one seed."
+                )
             return message[:count]
 
     def _each(self, use: Callable[[Graph], Any]) -> Iterator[tuple[torch.Tensor, float]]:
@@ -144,11 +152,12 @@ class Curvature:
         rows, columns = self.shape[::-1] if transposed else self.shape
         count = x.shape[1] if torch.is_tensor(x) and x.ndim == 2 and len(x) == columns else 1
 
-        def fill(out: torch.Tensor) -> None:
+        def fill(out: torch.Tensor) -> float | None:
             self._check_vector(x, columns, converts)
             plain = getattr(x, "unguarded", x.detach)().to_dense().resolve_conj()
             vectors = plain.reshape(columns, count).T.contiguous()
             self._multiply(vectors, out.view(count, rows), transposed)
+            return _mark(vectors) if self._engine.ranks.size > 1 else None
 
         product = self._run(count * rows, fill).view(count, rows).T
         return product if x.ndim == 2 else product[:, 0]
@@ -273,6 +282,13 @@ class Stacked(Curvature):
 
     def _is_near(self, new: torch.Tensor, old: torch.Tensor) -> bool:
         return not len(old) or not (new - old).abs().max() > self._tolerance * old.abs().max()
+
+
+def _mark(vectors: torch.Tensor) -> float:
+    """A number that tells vectors apart by direction and length, and that rounding hardly moves."""
+    flat = vectors.reshape(-1).to(torch.promote_types(vectors.dtype, torch.float32))
+    length = float(flat.norm())
+    return length and math.log(length) + float((flat[::2].sum() - flat[1::2].sum()).real) / length
 
 
 def _sum_like(out: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pybridge import _torch_private as private
 from pybridge._autograd.nodes import nodes_below
 from pybridge._memory.trees import map_all_tensors
 from pybridge._objective.batches import Batch, split_metrics
@@ -40,17 +41,22 @@ class Backward(NamedTuple):
     outputs: Tensors
     inputs: Sequence[torch.Tensor]
 
-    def __call__(self, seeds: Tensors, **options: bool) -> Tensors:
+    def __call__(self, seeds: Tensors, *, graph: bool = False, many: bool = False) -> Tensors:
         pairs = [
-            (y, seed.to_dense().to(y.device, y.dtype))
+            (y, _like(y, seed))
             for y, seed in zip(self.outputs, seeds, strict=True)
             if y is not None and y.requires_grad and seed is not None
         ]
         if not pairs:
             return [None] * len(self.inputs)
         outputs, seeds = zip(*pairs, strict=True)
-        return torch.autograd.grad(
-            outputs, self.inputs, seeds, retain_graph=True, allow_unused=True, **options
+        if many or not private.run_backward or torch.overrides.has_torch_function(outputs):
+            options = {"create_graph": graph, "allow_unused": True, "is_grads_batched": many}
+            return torch.autograd.grad(outputs, self.inputs, seeds, retain_graph=True, **options)
+        # `grad`'s own checks cost a tenth of a small model's product.
+        inputs = tuple(self.inputs)
+        return private.run_backward(  # type: ignore[no-any-return]
+            outputs, seeds, True, graph, inputs, allow_unreachable=True, accumulate_grad=False
         )
 
     def with_graph(self, seeds: Sequence[torch.Tensor]) -> Tensors:
@@ -62,15 +68,20 @@ class Backward(NamedTuple):
             for node in nodes_below(y for y in self.outputs if y is not None):
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
                     hooks.enter_context(node.register_hook(_checker(type(node).__name__)))
-            return [x if x is None else x.to_dense() for x in self(seeds, create_graph=True)]
+            return [x if x is None else x.to_dense() for x in self(seeds, graph=True)]
 
     def transposed(self) -> "Backward":
         # Any values will do, but equal ones may cancel, and hide from `with_graph` what is cut off.
-        seeds = [uneven_like(y).requires_grad_() for y in self.outputs if y is not None]
+        seeds = [_uneven_like(y).requires_grad_() for y in self.outputs if y is not None]
         return Backward(self.with_graph(seeds), seeds)
 
 
-def uneven_like(y: torch.Tensor) -> torch.Tensor:
+def _like(y: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
+    fits = seed.dtype is y.dtype and seed.layout is torch.strided and seed.device == y.device
+    return seed if fits else seed.to_dense().to(y.device, y.dtype)
+
+
+def _uneven_like(y: torch.Tensor) -> torch.Tensor:
     return torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view(y.shape)
 
 
@@ -116,13 +127,13 @@ class Chain:
                 return
             except RuntimeError:  # Not every operation can take several, and one will tell.
                 self._width = 1
-        for vector, row in zip(vectors, out, strict=True):
-            self._multiply(vector, row)
+        for row in range(len(vectors)):
+            self._multiply(vectors[row], out[row])
 
     def _multiply(self, vectors: torch.Tensor, out: torch.Tensor) -> None:
         values: Tensors = [x.of_each(vectors) for x in self._split] if self._split else [vectors]
         for backward in self._passes:
-            values = backward(values, is_grads_batched=vectors.ndim > 1)
+            values = backward(values, many=vectors.ndim > 1)
         targets = [x.of_each(out) for x in self._join] if self._join else [out]
         for target, value in zip(targets, values, strict=True):
             target.zero_() if value is None else target.copy_(value.to_dense())

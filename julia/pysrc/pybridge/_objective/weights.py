@@ -57,9 +57,9 @@ class Part(NamedTuple):
         return piece.as_strided(self.shape, self.strides)
 
     def of_each(self, vectors: torch.Tensor) -> torch.Tensor:
-        """The same of a vector, or of each row of a matrix."""
-        piece = vectors[..., self.span.start : self.span.stop]
-        return piece.as_strided(piece.shape[:-1] + self.shape, piece.stride()[:-1] + self.strides)
+        """The same of a contiguous vector, or of each contiguous row of a matrix."""
+        shape, strides = vectors.shape[:-1] + self.shape, vectors.stride()[:-1] + self.strides
+        return vectors.as_strided(shape, strides, vectors.storage_offset() + self.span.start)
 
 
 def parts_of(trainable: dict[str, nn.Parameter]) -> list[Part]:
