@@ -26,7 +26,11 @@ KINDS = {"hessian": "Hessian", "gauss_newton": "Gauss-Newton", "jacobian": "Jaco
 PEERS = {"hessian": "Hessian", "gauss_newton": "GGN", "jacobian": "Jacobian"}
 IN_JULIA = """
 using LinearAlgebra
-(A, v, y, calls) -> (foreach(_ -> mul!(y, A, v), 1:calls); nothing)
+function (A, given)
+    keep(A)
+    v, y = Array(given), Vector{eltype(A)}(undef, size(A, 1))
+    return calls -> (foreach(_ -> mul!(y, A, v), 1:calls); y)
+end
 """
 
 
@@ -40,7 +44,12 @@ class Workload(NamedTuple):
 
 class Logits(nn.Sequential):
     def forward(self, x: Tensor) -> Any:
-        return self[0](x).logits.flatten(0, -2)
+        return self[0](x).logits
+
+
+class TokenLoss(nn.CrossEntropyLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().forward(input.flatten(0, 1), target.flatten())
 
 
 def distilgpt2() -> Workload:
@@ -48,7 +57,7 @@ def distilgpt2() -> Workload:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer((ROOT / "LICENSE").read_text()).input_ids[:130]).view(2, 65)
     model = Logits(transformers.AutoModelForCausalLM.from_pretrained(name))
-    return Workload(model, nn.CrossEntropyLoss(), tokens[:, :-1], tokens[:, 1:].flatten())
+    return Workload(model, TokenLoss(), tokens[:, :-1], tokens[:, 1:])
 
 
 def resnet50() -> Workload:
@@ -84,7 +93,9 @@ def by_hand(kind: str, work: Workload) -> Product:
         found = tuple(part.view_as(w) for part, w in zip(parts, weights, strict=True))
         found = grad(gradient, weights if kind == "hessian" else seed, found, retain_graph=True)
         if kind == "gauss_newton":
-            found = grad(out, weights, grad(slope, cut, found, retain_graph=True), retain_graph=True)
+            found = grad(
+                out, weights, grad(slope, cut, found, retain_graph=True), retain_graph=True
+            )
         return torch.cat([part.reshape(-1) for part in found])
 
     return product
@@ -110,14 +121,14 @@ def seconds(kind: str, work: Workload, rounds: int, has_peer: bool) -> dict[str,
     functions = functions[: {"hessian": 0, "jacobian": 1, "gauss_newton": 2}[kind]]
     with pybridge.Objective(work.model.eval(), loss, staged=False) as objective:
         operator = getattr(objective, kind)(*functions, work.x, work.y)
-        v, y = torch.randn(operator.shape[1]), torch.empty(operator.shape[0])
+        v = torch.randn(operator.shape[1])
         ways = {"by hand": by_hand(kind, work), "Python": operator.__matmul__}
         ways |= {"curvlinops": by_curvlinops(kind, work)} if has_peer else {}
-        in_julia = pybridge.seval(IN_JULIA)
+        in_julia = pybridge.seval(IN_JULIA)(operator, v)
 
         def run(way: str, calls: int) -> Any:
             if way == "Julia":
-                return in_julia(operator, v, y, calls) or y
+                return in_julia(calls)
             for _ in range(calls - 1):
                 ways[way](v)
             return ways[way](v)
@@ -128,7 +139,9 @@ def seconds(kind: str, work: Workload, rounds: int, has_peer: bool) -> dict[str,
         if not errors["Python"] + errors["Julia"] < 1e-5:
             sys.exit(f"The products differ from the one by hand: {errors}")
         if errors.get("curvlinops", 0) > 1e-3:
-            print(f"curvlinops's next product differs by {errors['curvlinops']:.1%}", file=sys.stderr)
+            print(
+                f"curvlinops's next product differs by {errors['curvlinops']:.1%}", file=sys.stderr
+            )
         for _, way in itertools.product(range(rounds), times):
             started = time.perf_counter()
             run(way, work.calls)
@@ -151,8 +164,15 @@ def main() -> None:
         for kind, label in KINDS.items():
             times = seconds(kind, work, options.rounds, has_peer)
             base = times["by hand"]
-            ratios = [statistics.median(a / b for a, b in zip(times[x], base, strict=True)) for x in ways]
-            cells = [name, label, f"{1e3 * statistics.median(base):,.1f}", *(f"{x:.2f}" for x in ratios)]
+            ratios = [
+                statistics.median(a / b for a, b in zip(times[x], base, strict=True)) for x in ways
+            ]
+            cells = [
+                name,
+                label,
+                f"{1e3 * statistics.median(base):,.1f}",
+                *(f"{x:.2f}" for x in ratios),
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -46,6 +46,8 @@
         @test J.value isa Vector{Float64} && J.value ≈ x' * w
         @test 2(J' * J.value) ≈ obj.gradient == g
         @test mul!(obj.gradient, H, obj.gradient) ≈ 2x * x' * g
+        same = copy(w)
+        @test mul!(same, PyBridge.hessian(obj; batches = [(x,), (x,)]), same) ≈ g
         @test PyBridge.hvp!(similar(w), obj, w; batches = [(x,), (x,)]) ≈ g
         @test PyBridge.evaluate(obj; batches = [(x,), (2x,)]) ≈ 2.5obj(x)
         @test repr(J') == "PyBridge.Operator{Float64}(3×4 transposed Jacobian)"

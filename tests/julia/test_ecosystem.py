@@ -1,8 +1,10 @@
 """Julia's optimisers and AD, each against the real package."""
 
+import re
 import sys
 
 import pytest
+import torch
 from children import (
     EXAMPLES,
     ROOT,
@@ -64,6 +66,34 @@ def test_flux_and_functors(beside):
 @pytest.mark.slow
 def test_example(script, packages, bound):
     assert final_loss(run_julia(EXAMPLES / script, env=project_with(*packages))) < bound
+
+
+@pytest.mark.slow
+def test_both_methods_solve_poissons_equation():
+    done = run_julia(EXAMPLES / "levenberg_marquardt.jl", 10, env=project_with("Optim"))
+    rows = [line.split() for line in done.stdout.splitlines()[1:]]
+    assert [row[0] for row in rows] == ["Levenberg-Marquardt", "L-BFGS"]
+    assert all(float(row[-1]) < 0.5 for row in rows)  # from 1, on however slow a machine
+
+
+@pytest.mark.slow
+def test_the_top_eigenvalue_of_a_pretrained_model():
+    pytest.importorskip("transformers")
+    import language
+
+    script = EXAMPLES / "eigenvalues.jl"
+    printed = run_julia(script, ROOT / "LICENSE", 1, 1, env=project_with("KrylovKit")).stdout
+    # The power method, in torch alone.
+    model, tokens = language.load_model().eval(), language.Text(ROOT / "LICENSE", 64, 2).batch(1)
+    weights = list(model.parameters())
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        loss = language.loss(model, tokens)[0]
+    v = gradient = torch.autograd.grad(loss, weights, create_graph=True)
+    for _ in range(25):
+        length = torch.nn.utils.get_total_norm(v).item()
+        v = [part.detach() / length for part in v]
+        v = torch.autograd.grad(gradient, weights, v, retain_graph=True)
+    assert float(re.search(r"eigenvalue 1: (.*)", printed)[1]) == pytest.approx(length, rel=0.01)
 
 
 @pytest.mark.slow

@@ -199,6 +199,19 @@ def test_hessians_average_over_batches_and_jacobians_stack(name, kind, keep_grap
     assert_is(found, expected, objective.parameters)
 
 
+@each_kind
+@pytest.mark.no_julia
+@pytest.mark.parametrize("keep_graph", [True, False])
+@pytest.mark.parametrize("is_on", [True, False])
+def test_it_keeps_the_autocast_that_it_was_made_under(is_on, keep_graph, kind):
+    objective = Objective(new_model().float(), loss)
+    with torch.autocast("cpu", enabled=is_on):
+        found = operator(objective, kind, X.float(), Y.float(), keep_graph=keep_graph)
+        expected = found @ objective.parameters
+    with torch.autocast("cpu", enabled=not is_on):
+        assert (found @ objective.parameters).equal(expected)
+
+
 @pytest.mark.no_julia
 def test_every_call_takes_batches():
     objective, whole = Objective(new_model(), loss), (X, Y)

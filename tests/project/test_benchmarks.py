@@ -80,6 +80,15 @@ def test_bridge():
 
 
 @pytest.mark.slow
+def test_curvature():
+    pytest.importorskip("transformers")
+    done = benchmark("curvature", "--models=mlp", "--rounds=1")
+    rows = [line.split(" | ") for line in done.stdout.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["Hessian", "Gauss-Newton", "Jacobian"]
+    assert ("curvlinops" in done.stdout) != ("Left out curvlinops" in done.stderr)
+
+
+@pytest.mark.slow
 def test_device(device):
     done = benchmark("device", f"--device={device}", "--scale=0.001")
     assert "in_backward" in done.stdout and "tiny MLP" in done.stdout

@@ -126,11 +126,14 @@ function LinearAlgebra.mul!(
             "the product of $A and an array of size $(size(x)) does not fit one of $(size(y)).",
         ))
     given = is_tensor_eltype(eltype(x)) ? x : Array{eltype(A)}(x)
+    is_copy = isone(α) && iszero(β) && !(y isa Wrapped)
+    is_direct = is_copy && y isa Vector{eltype(A)} && x isa Vector && !mightalias(x, y)
     with_temporaries() do
+        is_direct &&
+            return ask(:operator_times, A.object, given, A.transposed, y; A.subject)
         tensor = ask(:operator_times, A.object, given, A.transposed; A.subject)
         product = as_array(tensor, A.on_device || y isa AnyTorchArray)
         near = y isa AnyTorchArray || !(product isa TorchArray) ? product : Array(product)
-        is_copy = isone(α) && iszero(β) && !(y isa Wrapped)
         is_copy ? copyto!(y, near) : combine!(y, beside_if_torch(y, near), α, β)
     end
     return y

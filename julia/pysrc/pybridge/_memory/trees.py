@@ -139,4 +139,5 @@ def map_tensors(value: Any, f: Callable[[Any], Any], objects: Container[int] = (
     try:
         return convert(value)
     finally:
-        del convert  # It refers to itself, and would hold `f` and `copies` until a collection.
+        # It refers to itself, and would hold `f` and `copies` until a collection.
+        convert = None  # type: ignore[assignment]

@@ -92,7 +92,9 @@ class Curvature:
         if stamp != self._stamp:
             self._stamp, self._kept = stamp, []
 
-    def _run(self, count: int, fill: Callable[[torch.Tensor], float | None]) -> torch.Tensor:
+    def _run(
+        self, count: int, fill: Callable[[torch.Tensor], float | None], into: Any = None
+    ) -> torch.Tensor:
         """The mean over the ranks of what `fill` writes in `count` elements, at the point.
 
         It may return the `_mark` of its vector, on which the ranks must agree.
@@ -109,13 +111,14 @@ class Curvature:
             return mark, None
 
         with engine.turns, torch.inference_mode(False):
-            message = engine.weights.data.new_empty(count + engine.ranks.spare)
+            fits = into is not None and into.device == self.device and not engine.ranks.spare
+            message = into if fits else engine.weights.data.new_empty(count + engine.ranks.spare)
             if abs(engine.ranks.average(compute, message)[0] - mark) > 1e-4:
                 raise ValueError(
                     "the ranks gave different vectors, so their shares make up no product. Give "
                     "the solver the same start on every rank, as by one seed."
                 )
-            return message[:count]
+            return message[:count] if fits or into is None else into.copy_(message[:count])
 
     def _each(self, use: Callable[[Graph], Any]) -> Iterator[tuple[torch.Tensor, float]]:
         """Each batch's value and weight, after `use` of its graph, which must be safe to repeat."""
@@ -147,7 +150,9 @@ class Curvature:
             self._kept = []
             raise unrepeatable(f"the function behind this {self.name} gave two values")
 
-    def times(self, x: Any, transposed: bool = False, *, converts: bool = False) -> torch.Tensor:
+    def times(
+        self, x: Any, transposed: bool = False, *, converts: bool = False, into: Any = None
+    ) -> torch.Tensor:
         """By a vector or a matrix. If it `converts`, `x` may have another precision."""
         rows, columns = self.shape[::-1] if transposed else self.shape
         count = x.shape[1] if torch.is_tensor(x) and x.ndim == 2 and len(x) == columns else 1
@@ -159,7 +164,7 @@ class Curvature:
             self._multiply(vectors, out.view(count, rows), transposed)
             return _mark(vectors) if self._engine.ranks.size > 1 else None
 
-        product = self._run(count * rows, fill).view(count, rows).T
+        product = self._run(count * rows, fill, into).view(count, rows).T
         return product if x.ndim == 2 else product[:, 0]
 
     def _check_vector(self, x: Any, length: int, converts: bool) -> None:

@@ -69,9 +69,11 @@ def operator_parts(operator: Operator) -> tuple[Any, ...]:
     return dtype, operator.shape, held.name, engine.on_device, lease
 
 
-def operator_times(operator: Operator, x: torch.Tensor, transposed: bool) -> torch.Tensor:
-    """Julia's matrices have reversed axes here."""
-    return operator._held.times(x.t(), transposed != operator._transposed, converts=True).t()
+def operator_times(operator: Operator, x: torch.Tensor, transposed: bool, into: Any = None) -> Any:
+    """The product, unless it goes `into` a vector. Julia's matrices have reversed axes here."""
+    transposed ^= operator._transposed
+    product = operator._held.times(x.t(), transposed, converts=True, into=into)
+    return product.t() if into is None else None
 
 
 def operator_dense(operator: Operator, transposed: bool) -> torch.Tensor:

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-import numpy
-
 from pybridge._objective.batches import Batch
 from pybridge._ownership import Scoped
 
 if TYPE_CHECKING:
+    import numpy
     import torch
 
     from pybridge._objective.curvature import Curvature
@@ -43,6 +42,8 @@ class Operator(Scoped):
     @property
     def dtype(self) -> "numpy.dtype[Any]":
         """Its elements' type, by NumPy's name since SciPy reads it. bfloat16 gives float32."""
+        import numpy
+
         return numpy.dtype(str(self._held.dtype).removeprefix("torch.").replace("bfloat16", "f4"))
 
     @property
@@ -59,6 +60,7 @@ class Operator(Scoped):
             return self._held.value.clone()  # type: ignore[no-any-return]
 
     def __matmul__(self, x: Any) -> Any:
+        import numpy
         import torch
 
         if not isinstance(x, numpy.ndarray):

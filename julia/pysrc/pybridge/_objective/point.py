@@ -44,7 +44,7 @@ def unrepeatable(what: str) -> RuntimeError:
 
 
 class Point:
-    """The modules' modes, their buffers and the random generators can be brought back.
+    """The modules' modes and buffers, autocast and the random generators can be brought back.
 
     The weights cannot, since a copy would double them. Unless it `lasts`, they are not watched.
     """
@@ -53,6 +53,7 @@ class Point:
         modules = weights.modules()
         self._device = weights.device
         self._modes = [(module, module.training) for module in modules]
+        self._autocast = _autocast_on(self._device)
         self._buffers = [x for x in undo.save_buffers(modules) if x.is_persistent()]
         self._generators = undo.SavedGenerators(self._device, with_julias=True)
         self._sums = checksums(all_weights(modules)) if lasts else None
@@ -78,7 +79,11 @@ class Point:
             _set_buffers(copied, [copies[id(x.buffer)] for x in copied])
             if outside:
                 self._generators.restore()
-            yield
+            if (dtype := self._autocast) == _autocast_on(self._device):
+                yield
+            else:
+                with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
+                    yield
         finally:
             _set_buffers(copied, own)
             _set_modes(modes, flipped=False)
@@ -86,6 +91,11 @@ class Point:
                 outside.restore()
         if complaint := undo.put_back([x for x in self._buffers if x.values is None]):
             raise RuntimeError(complaint)
+
+
+def _autocast_on(device: torch.device) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]], *, flipped: bool) -> None:
