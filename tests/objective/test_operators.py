@@ -152,21 +152,66 @@ def test_it_is_the_dense_matrix_and_leaves_the_model_alone(name, kind, keep_grap
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-@pytest.mark.no_julia
-def test_a_transformers_products_are_its_differences():
-    """These owe nothing to torch's second derivatives, as the dense matrices do."""
+LAYERS = {
+    "layer norm": lambda: nn.LayerNorm(4),
+    "batch norm": lambda: nn.BatchNorm1d(3),
+    "batch norm in eval mode": lambda: nn.BatchNorm1d(3).eval(),
+    "instance norm": lambda: nn.InstanceNorm1d(3),
+    "instance norm in eval mode": lambda: nn.InstanceNorm1d(3, track_running_stats=True).eval(),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0, activation="gelu"),
+}
+
+
+def assert_products_are_differences(layer, order, device="cpu"):
+    """Of a function with `order` derivatives by its input. The dense matrices are no reference
+    here, since torch's own higher derivatives of these layers are wrong."""
     torch.manual_seed(0)
-    model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, activation="gelu").double()
-    x = torch.randn(5, 3, 4).double()
-    objective = Objective(model, lambda model: (model(x) - x.cos()).pow(4).mean())
+    model = nn.Sequential(nn.Linear(4, 4), layer(), nn.Linear(4, 4)).double().to(device)
+    for values in (*model[1].parameters(), *model[1].buffers()):
+        values.data += torch.rand(values.shape).to(values)
+    x = torch.randn(5, 3, 4).double().to(device).requires_grad_()
+
+    def f(model):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            y = model(x)
+        for _ in range(order):
+            (y,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y
+
+    objective = Objective(model, lambda model: f(model).square().sum() / 2)
     v = torch.randn_like(objective.parameters)
-    found = objective.hessian() @ v, objective.jacobian(lambda model: model(x)) @ v
+    found = objective.hessian() @ v, objective.jacobian(f) @ v
+    assert objective.hvp(v).equal(found[0])
     ends = []
     for step in (1e-6, -2e-6):
         objective.parameters += step * v
-        objective()
-        ends.append(torch.cat([objective.gradient, model(x).flatten()]))
-    torch.testing.assert_close(torch.cat(found), (ends[0] - ends[1]) / 2e-6)
+        jacobian = objective.jacobian(f)
+        torch.testing.assert_close(jacobian.value, f(model).flatten().to(v.device))
+        ends.append(torch.cat([jacobian.T @ jacobian.value, jacobian.value]))
+    torch.testing.assert_close(torch.cat(found), (ends[0] - ends[1]) / 2e-6, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.no_julia
+@pytest.mark.parametrize("order", [0, 1, 2])
+@pytest.mark.parametrize("name", LAYERS)
+def test_products_through_norms_are_the_differences(name, order):
+    assert_products_are_differences(LAYERS[name], order)
+
+
+@pytest.mark.no_julia
+def test_a_checkpoint_runs_its_norms_again_in_the_same_form(device):
+    layers = LAYERS["weight norm"], LAYERS["layer norm"]
+    assert_products_are_differences(lambda: Recomputed(*(x() for x in layers)), 0, device)
+
+
+@pytest.mark.no_julia
+def test_a_fused_norm_that_cannot_be_replaced_is_an_error():
+    def direct(model):
+        return torch._weight_norm_interface(model.weight, model.bias[:, None])[0].sin().sum()
+
+    with pytest.raises(RuntimeError, match=r"derivative of WeightNormInterface.* is wrong"):
+        Objective(nn.Linear(3, 2), direct).hessian()
 
 
 @each_kind
@@ -190,10 +235,10 @@ def test_it_keeps_its_batch_its_masks_and_its_modes(name, kind, keep_graph):
 @pytest.mark.parametrize("name", ["dropout", "batch norm"])
 def test_hessians_average_over_batches_and_jacobians_stack(name, kind, keep_graph):
     model, weights = new_model(name), [1, 0, 3]
-    batches = [(X[:2], Y[:2]), (X[:0], Y[:0]), {"x": X[2:], "y": Y[2:]}]
+    batches = [(X[:3], Y[:3]), (X[:0], Y[:0]), {"x": X[2:], "y": Y[2:]}]
     objective = Objective(model, loss)
     found = operator(objective, kind, batches=batches, weights=weights, keep_graph=keep_graph)
-    first, last = dense(model, kind, X[:2], Y[:2]), dense(model, kind, X[2:], Y[2:])
+    first, last = dense(model, kind, X[:3], Y[:3]), dense(model, kind, X[2:], Y[2:])
     is_stack = kind == "jacobian"
     expected = torch.cat([first, math.sqrt(3) * last]) if is_stack else (first + 3 * last) / 4
     assert_is(found, expected, objective.parameters)

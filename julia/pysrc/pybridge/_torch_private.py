@@ -34,6 +34,7 @@ NEEDED = {
     "untransformed": "torch._C:_functorch.get_unwrapped",
     "CompileError": "torch._dynamo.exc:TorchDynamoException",
     "inductor": "torch._inductor:compile",
+    "weight_norm": "torch:_weight_norm",
     "copy_each": "torch:_foreach_copy_",
     "aten_norm_each": "torch:ops.aten._foreach_norm",
     "aten_mul_each": "torch:ops.aten._foreach_mul_",

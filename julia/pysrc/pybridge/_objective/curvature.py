@@ -16,6 +16,7 @@ from pybridge._objective import graphs
 from pybridge._objective.batches import Batch, Batches
 from pybridge._objective.engine import Data, Engine
 from pybridge._objective.graphs import Graph
+from pybridge._objective.plain_forms import PlainNorms, unfused
 from pybridge._objective.point import Point, all_weights, stamp_of, tolerance, unrepeatable
 
 _NO_BATCH = Batch((), {})
@@ -106,7 +107,7 @@ class Curvature:
             engine.catch_up(modules := engine.weights.modules(), to_train=True)
             self._drop_graphs_unless(stamp_of(tensors := all_weights(modules)))
             self._point.check(tensors)
-            with graphs.twice_differentiable(), self._point.revisited(draws=not self._kept):
+            with unfused(), self._point.revisited(draws=not self._kept):
                 mark = fill(message[:count]) or 0.0
             return mark, None
 
@@ -129,9 +130,9 @@ class Curvature:
             return graph.value
 
         def build(share: float, batch: Batch) -> torch.Tensor:
-            graph = self._build(
-                _copy_of(batch) if self._keeps and batch is not self._data else batch
-            )
+            batch = _copy_of(batch) if self._keeps and batch is not self._data else batch
+            with PlainNorms():
+                graph = self._build(batch)
             use(graph)
             made.extend([(graph, share)] * self._keeps)
             return graph.value

@@ -6,18 +6,17 @@ gradient to the weights, that is the Hessian. From Jᵀu to u, it is J itself.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pybridge import _torch_private as private
 from pybridge._autograd.nodes import nodes_below
 from pybridge._memory.trees import map_all_tensors
 from pybridge._objective.batches import Batch, split_metrics
 from pybridge._objective.checks import check_loss
+from pybridge._objective.plain_forms import PlainNorms, refuse_fused_norms
 from pybridge._objective.weights import Weights
 from pybridge._report.graph import kept_below
 
@@ -25,16 +24,6 @@ Tensors = Sequence[torch.Tensor | None]  # None stands for zeros
 
 # Vectors go through a graph together, while their number times its size is within this.
 _BYTES_AT_ONCE, _MOST_AT_ONCE = 2**27, 256
-
-
-@contextlib.contextmanager
-def twice_differentiable() -> Iterator[None]:
-    """Fused attention and compiled code have no second derivative, and their plain forms do."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it is slow
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 class Backward(NamedTuple):
@@ -55,9 +44,10 @@ class Backward(NamedTuple):
             return torch.autograd.grad(outputs, self.inputs, seeds, retain_graph=True, **options)
         # `grad`'s own checks cost a tenth of a small model's product.
         inputs = tuple(self.inputs)
-        return private.run_backward(  # type: ignore[no-any-return]
-            outputs, seeds, True, graph, inputs, allow_unreachable=True, accumulate_grad=False
-        )
+        with PlainNorms():
+            return private.run_backward(  # type: ignore[no-any-return]
+                outputs, seeds, True, graph, inputs, allow_unreachable=True, accumulate_grad=False
+            )
 
     def with_graph(self, seeds: Sequence[torch.Tensor]) -> Tensors:
         """The seeds have a graph, and so has all that torch computes from them.
@@ -86,6 +76,7 @@ def _uneven_like(y: torch.Tensor) -> torch.Tensor:
 
 
 def _second_derivative(loss: torch.Tensor, inputs: Sequence[torch.Tensor]) -> Backward:
+    refuse_fused_norms(nodes_below([loss]))
     seed = torch.ones_like(loss, requires_grad=True)
     return Backward(Backward([loss], inputs).with_graph([seed]), inputs)
 
