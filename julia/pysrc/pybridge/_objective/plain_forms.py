@@ -67,10 +67,12 @@ def _batch_norm(
     x: Tensor, running_mean: Any, running_var: Any, *, eps: float, **options: Any
 ) -> Tensor:
     """Instance norm too, which says `use_input_stats` for `training`."""
-    mean, variance, weight, bias = (
-        v if v is None else v.view(-1, *[1] * (x.ndim - 2))
-        for v in (running_mean, running_var, options["weight"], options["bias"])
-    )
+
+    def by_channel(values: Any) -> Any:
+        return values if values is None else values.view(-1, *[1] * (x.ndim - 2))
+
+    mean, variance = by_channel(running_mean), by_channel(running_var)
+    weight, bias = by_channel(options["weight"]), by_channel(options["bias"])
     if options.get("training") or options.get("use_input_stats"):
         axes = [0] * ("training" in options) + list(range(2, x.ndim))
         return _scaled(_normalized(x, axes, eps), weight, bias)
