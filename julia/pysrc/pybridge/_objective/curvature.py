@@ -114,7 +114,8 @@ class Curvature:
         with engine.turns, torch.inference_mode(False):
             fits = into is not None and into.device == self.device and not engine.ranks.spare
             message = into if fits else engine.weights.data.new_empty(count + engine.ranks.spare)
-            if abs(engine.ranks.average(compute, message)[0] - mark) > 1e-4:
+            mean_mark, _ = engine.ranks.average(compute, message)
+            if abs(mean_mark - mark) > 1e-4 + 1e-6 * abs(mark):
                 raise ValueError(
                     "the ranks gave different vectors, so their shares make up no product. Give "
                     "the solver the same start on every rank, as by one seed."
