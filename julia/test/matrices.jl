@@ -141,7 +141,7 @@ const M = B[1:3, :] + 3I
             (rotate!(v, d, 0.6f0, 0.8f0); reflect!(d, v, 0.28f0, 0.96f0); v)
             dot(v, M, d) + dot(v, Diagonal(d), v) + dot(d, Symmetric(M), v) + norm(v')
             v' * Diagonal(d) * v
-            kron(v, d) .+ kron(M, S[:, 1:2]) .+ sum(cumsum(v) + cumprod(d))
+            kron(v, d) .+ kron(M, S[:, 1:2])
         end
         @cases (A, w, v) atol = 1.0e-5 begin
             qr(A) \ w + svd(A; full = true) \ w + svd(A .* Float32[1 1 0]) \ w

@@ -5,6 +5,7 @@ import inspect
 import pickle
 import typing
 
+import numpy
 import pytest
 import torch
 from children import run_warm
@@ -76,7 +77,7 @@ def own_classes(annotation):
 @pytest.mark.no_julia
 def test_what_is_returned_can_be_imported():
     public = {name: getattr(pybridge, name) for name in pybridge.__all__}
-    scope, returned = {"torch": torch, **public}, set()
+    scope, returned = {"numpy": numpy, "torch": torch, **public}, set()
     for value in public.values():
         members = vars(value) if inspect.isclass(value) else {"": value}
         hints = list(inspect.get_annotations(value).values()) if inspect.isclass(value) else []

@@ -15,8 +15,8 @@ PYTHON_LAYERS = """_errors _contract _torch_private _hosts _gate _import_guard _
     _isolated _setup _cli __main__"""
 
 # What a layer declares with no method, for a later one or an extension to fill in.
-HOOKS = """array_to_python borrow_argument is_tensor on_torch_device before_reuse free_reference
-    starter take_in_changes report_writes"""
+HOOKS = """array_to_python as_operator borrow_argument is_tensor on_torch_device before_reuse
+    free_reference starter take_in_changes report_writes"""
 
 WITH_POINTERS = """abi/cpython abi/dlpack ownership/lease exchange/borrow exchange/borrow_torch
     exchange/lend python/object python/contract python/exceptions python/to_python
@@ -122,7 +122,7 @@ def test_the_contract_lists_what_is_asked_for_and_nothing_else():
     files = [*SOURCE.glob("*/*.jl"), *(ROOT / "julia/ext").rglob("*.jl")]
     julia = "".join(file.read_text() for file in files)
     known = listed("PYTHON_SERVES") | listed("EXCHANGE_SERVES")
-    askers = "call|python|ask|ask_torch|ask_engine|Data|order|rewound|named_copies"
+    askers = "call|python|ask|ask_torch|ask_engine|ask_about|Data|order|replay|named_copies"
     asked = set(re.findall(rf"\b(?:{askers})\(\s*(?:[\w.]+,\s*)?:(\w+)", julia))
     assert asked | set(re.findall(r"HALF\.(\w+)", julia)) == known | {"resolve"}
 

@@ -121,7 +121,8 @@ for A in Triangles, B in Triangles
     @eval Base.:*(a::$A, b::$B) = structured_product(a, b)
 end
 
-structured_product(a, b) = Broadcast.materialize(lazy_product(a, b))
+computed(x) = x isa Broadcasted ? copy(Broadcast.instantiate(x)) : x
+structured_product(a, b) = computed(lazy_product(a, b))
 
 "`a * b`, as a broadcast that has not yet run if either is diagonal."
 function lazy_product(@nospecialize(a), @nospecialize(b))

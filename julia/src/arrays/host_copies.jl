@@ -70,9 +70,7 @@ for f in (:sortperm, :argmax, :argmin, :findmax, :findmin, :findall, :extrema)
     @eval Base.$f(a::TorchArray; options...) = $f(Array(a); options...)
 end
 
-for f in (:sort, :cumsum, :cumprod), A in (TorchArray, TorchArray{<:Any, 1})
-    @eval Base.$f(a::$A; options...) = beside(a, $f(Array(a); options...))
-end
+Base.sort(a::TorchArray; options...) = beside(a, sort(Array(a); options...))
 
 for f in (:partialsort, :partialsortperm)
     @eval function Base.$f(

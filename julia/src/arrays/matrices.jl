@@ -115,7 +115,7 @@ function pseudoinverse(
     return result
 end
 
-left_divided(a, b) = Broadcast.materialize(lazy_quotient(a, b))
+left_divided(a, b) = computed(lazy_quotient(a, b))
 
 "`a \\ b`, as a broadcast that has not yet run if `a` is diagonal."
 function lazy_quotient(@nospecialize(a), @nospecialize(b))

@@ -48,7 +48,10 @@ function as_scalar(ptr::PyPtr)
     type == HALF.JuliaSymbol && return Symbol(as_string(ptr))
     isinstance(ptr, py.str) && return as_string(ptr)
     type == HALF.JuliaValue && return as_julia_value(ptr)
-    type == HALF.Operator && return as_operator(ptr)
+    if type == HALF.Operator
+        parts = consume(as_result, call(:operator_parts, ptr))
+        return as_operator(parts, Object(incref(ptr)))
+    end
     is_objective = halves_connected() && isinstance(ptr, HALF.Objective)
     return is_objective ? as_objective(ptr) : NotPlain()
 end

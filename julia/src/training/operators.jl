@@ -21,9 +21,7 @@ struct Operator{T}
     sources::Any # its functions and batches, which `keep` must reach
 end
 
-function as_operator(ptr::PyPtr)
-    dtype, size, name, on_device, subject = consume(as_result, call(:operator_parts, ptr))
-    object = Object(incref(ptr))
+function as_operator((dtype, size, name, on_device, subject)::Tuple, object::Object)
     T = julia_eltype(dtype, object)
     return Operator{T}(object, size, name, on_device, subject, false, nothing)
 end

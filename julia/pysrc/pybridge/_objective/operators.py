@@ -40,7 +40,7 @@ class Operator(Scoped):
         return (columns, rows) if self._transposed else (rows, columns)
 
     @property
-    def dtype(self) -> "numpy.dtype[Any]":
+    def dtype(self) -> "numpy.dtype[numpy.generic]":
         """Its elements' type, by NumPy's name since SciPy reads it. bfloat16 gives float32."""
         import numpy
 
