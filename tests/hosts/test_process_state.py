@@ -140,6 +140,22 @@ def test_faulthandler_gets_real_faults_and_none_of_julias(before, after, reports
     assert done.stdout == "survived\n" and ("in string_at" in done.stderr) == reports
 
 
+def test_julia_keeps_its_faults_when_python_restores_every_handler():
+    """As Lightning does at the end of `fit`."""
+    code = f"""
+    import ctypes, resource, signal, pybridge
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    pybridge.seval("1")
+    for number in signal.valid_signals() - {{signal.SIGKILL, signal.SIGSTOP}}:
+        signal.signal(number, signal.getsignal(number))
+    pybridge.seval({CHURN!r})
+    pybridge.seval("down(n) = down(n + 1) + 1; try down(1) catch; println(:survived) end")
+    ctypes.string_at(1)
+    """
+    done = run_python(code, env={"JULIA_NUM_THREADS": 2}, status=-signal.SIGSEGV, timeout=120)
+    assert done.stdout == "survived\n"
+
+
 def test_julias_threads_can_collect_after_a_python_with_faulthandler_has_ended():
     code = f"""
     atexit() do

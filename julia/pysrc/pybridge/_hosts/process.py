@@ -64,6 +64,17 @@ def _share_faults(handler: int, table_address: int) -> None:
             _libc.sigaction(signal.SIGSEGV, ours, theirs)
             _libc.sigaltstack(stack, None)
 
+    low_level: Any = sys.modules["_signal"]
+    set_handler = low_level.signal
+
+    # Python's record still says SIG_DFL, so code that restores every handler, as Lightning does
+    # after `fit`, would remove Julia's.
+    @functools.wraps(set_handler)
+    def set_behind_ours(number: int, new: Any) -> Any:
+        with stepping_aside() if number == signal.SIGSEGV else contextlib.nullcontext():
+            return set_handler(number, new)
+
+    low_level.signal = set_behind_ours
     _wrap(faulthandler, "enable", stepping_aside)
     _wrap(faulthandler, "disable", stepping_aside)
     if not sys.orig_argv:  # Julia outlasts this Python, whose end would take the handler away.
