@@ -21,4 +21,4 @@ def registered_packages(code):
     """What the code, in either language, loads that does not come with Julia or with PyBridge."""
     lists = re.findall(r"\busing ([A-Z]\w+(?:, [A-Z]\w+)*)", code)
     names = {name for names in lists for name in names.split(", ")}
-    return sorted(names - {"PyBridge", "LinearAlgebra", "Pkg", "Random", "Serialization"})
+    return sorted(names - {"PyBridge", "Pkg", "Random", "Serialization"})

@@ -65,7 +65,7 @@ def checksums(arrays: Iterable[Any]) -> list[int | None]:
         _sums(x).to("cpu", non_blocking=has_streams(x.device)) if torch.is_tensor(x) else x
         for x in arrays
     ]
-    _wait_for(x.device for x in arrays if torch.is_tensor(x) and not x.is_cpu)
+    _wait_for(x.device for x in arrays if torch.is_tensor(x))
     return [x if x is None else zlib.crc32(_bytes(x)) for x in fetched]
 
 
