@@ -5,7 +5,7 @@ function Base.showerror(io::IO, err::BridgeError)
     return print(io, nameof(typeof(err)), ": ", err.msg)
 end
 
-"A value cannot cross between Julia and Python in the way that was asked."
+"A value cannot be passed to the other language, or a `TorchArray` cannot compute, as was asked."
 struct ExchangeError <: BridgeError
     msg::String
 end
@@ -15,7 +15,7 @@ struct MemoryExhaustedError <: BridgeError
     msg::String
 end
 
-"A handle or an `Object` was used after its release."
+"A handle, an `Object` or an `Objective` was used after it was released or its scope had ended."
 struct ReleasedError <: BridgeError
     msg::String
 end
@@ -30,7 +30,7 @@ struct SetupError <: BridgeError
     msg::String
 end
 
-"A task needed Python on a thread that cannot enter it."
+"A task needed Python on a thread that cannot call it, such as one of Julia's worker threads."
 struct ThreadError <: BridgeError
     msg::String
 end

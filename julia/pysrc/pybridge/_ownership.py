@@ -39,7 +39,7 @@ def scope() -> Iterator[None]:
     the ones inside an opaque result. It also releases each `Operator` made there. `keep` exempts
     them. Tensors in Python stay valid.
 
-    Then `maybe_reclaim` runs. Neither starts Julia.
+    When the block ends, `maybe_reclaim` runs. A scope does not start Julia.
     """
     opened: list[Any] = []
 
@@ -88,11 +88,11 @@ def keep(x: T) -> T:
 
 
 def stats() -> dict[str, int]:
-    """The ledger. It is all zeros until Julia starts, and asking does not start it.
+    """Count what each language holds of the other's. It is all zeros until Julia has started.
 
     ``borrowed`` and ``borrowed_bytes`` count the tensors that Julia holds, and ``lent`` and
     ``lent_bytes`` the Julia arrays that Python holds. ``minor_collections`` and
-    ``full_collections`` count the Julia collections that the bridge has asked for.
+    ``full_collections`` count the Julia collections that pybridge has asked for.
     """
     _gate.join_running_julia()
     if not _gate.is_connected():
@@ -101,9 +101,10 @@ def stats() -> dict[str, int]:
 
 
 def trace(enabled: bool = True) -> None:
-    """Record the lines where each handle is made and released. ``PYBRIDGE_TRACE=1`` does too.
+    """Record the lines where each handle is made and released, as ``PYBRIDGE_TRACE=1`` does.
 
-    The report and ``ReleasedError`` then name them. It slows each exchange. It starts no Julia.
+    The report and ``ReleasedError`` then name them. It slows each exchange, and does not start
+    Julia.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"trace takes True or False, not {enabled!r}.")

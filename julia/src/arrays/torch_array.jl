@@ -3,8 +3,8 @@
     PyBridge.TorchArray(tensor)
 
 A torch tensor on any device, the CPU too, as a Julia array whose arithmetic runs as torch's kernels.
-The axes are reversed, and it is held as a handle is. `lend(a)` gives the tensor back, and `Array(a)`
-copies it to the host. Given a handle or a Julia array, it shares that memory.
+As with a handle, the axes are reversed and a scope releases it. `lend(a)` gives the tensor back, and
+`Array(a)` copies it to the CPU. Given a handle or a Julia array, it shares that memory.
 
 It has what optimisers need: broadcasts and `map`, reductions, views and reshapes, matrix products and
 factorisations, and `randn!`. Reading or writing one element throws, as does whatever is built on that.

@@ -4,7 +4,8 @@
 """
     PyBridge.TensorHandle{T,N} <: DenseArray{T,N}
 
-A packed, writable tensor, from [`borrow`](@ref). `Array(h)` copies it.
+A Julia array on the memory of a tensor that is writable and *packed*, which is to say contiguous.
+[`borrow`](@ref) makes one, and `Array(h)` copies it.
 """
 struct TensorHandle{T, N} <: DenseArray{T, N}
     data::Array{T, N}

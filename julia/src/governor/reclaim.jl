@@ -30,9 +30,9 @@ end
 """
     PyBridge.reclaim() -> (; freed_bytes, stages)
 
-Give back all that can be given back now, from both collectors and from torch's caches. `stages`
-pairs the name of each stage with its bytes. The last, `"caches"`, is memory that was already free
-and has gone back to the system, so it is no part of `freed_bytes`.
+Free all the garbage of both languages now, and empty torch's caches. `stages` pairs the name of
+each stage with its bytes. The last, `"caches"`, is memory that was already free and has gone back
+to the system, so `freed_bytes` does not count it.
 
 This takes a full collection or more, so keep it out of the training step.
 """
@@ -44,8 +44,8 @@ end
 """
     PyBridge.maybe_reclaim() -> Bool
 
-Collect if memory is under pressure, and say whether it did. It is cheap enough for every step.
-Scope exits and bridge calls run this check on their own.
+Collect garbage if memory has grown enough to need it, and return whether it did. It is cheap enough
+for every step. The end of a scope and PyBridge's calls into Python run this check on their own.
 """
 maybe_reclaim() = ask(:maybe_reclaim; quiet = true)::Bool
 
@@ -56,14 +56,15 @@ const CALL_HOOKS = Function[]
     PyBridge.govern!(; budget = nothing) -> Bool
     PyBridge.govern!(false)
 
-Bound the memory of unmodified PythonCall code: its calls into Python run the pressure check,
-which collects at the first sign of growth. `govern!(false)` undoes it.
+Stop PythonCall code from piling up dead tensors, with no other change to it. From now on its calls
+into Python check memory, and collect garbage at the first sign of growth. `govern!(false)` undoes it.
 
 `budget` is `"8GiB"`, `"8 GB"`, `"8g"`, `"80%"` or a number of bytes, and by default
-`PYBRIDGE_BUDGET`. It applies to each device, and to the host's growth from now.
+`PYBRIDGE_BUDGET`. It applies to each device, and to the growth of CPU memory from now. It only
+says when to collect, and makes no allocation fail.
 
 Returns whether PythonCall's calls are now checked. If they cannot be, it warns, and the settings
-still hold for scopes and bridge calls.
+still hold for scopes and for PyBridge's own calls.
 """
 function govern!(enabled::Bool = true; budget = nothing)
     try

@@ -1,7 +1,7 @@
 """
     PyBridge.Object
 
-A Python object, held as a handle is: until [`release!`](@ref), the end of its scope, or
+A Python object. Like a handle, it lasts until [`release!`](@ref), the end of its scope, or its
 collection. It has properties, it can be called, indexed and iterated, it has Python's `length`,
 and `convert` turns it into a plain value. Indices are Python's own, so the first is 0.
 

@@ -103,13 +103,15 @@ end
     @scope while ... end
     @scope function ... end
 
-Release every handle and `Object` made while `expr` runs, in called functions too, and on errors
-too. Those in the value of `expr`, or in a `return`, pass to the enclosing scope; those given to
-[`keep`](@ref) leave all scopes. A loop is scoped once per iteration, with the item if
-it comes from an `Object`, and a function once per call.
+Run `expr`, and then release every handle and `Object` that was made meanwhile, even if `expr`
+throws. That includes those made in the functions that it calls. Those in the value of `expr`, or in
+a `return`, pass to the enclosing scope, and those given to [`keep`](@ref) leave all scopes.
 
-Then [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task, and never touches a
-PythonCall `Py`.
+A loop gets a scope for each iteration, which includes the item if that comes from an `Object`. A
+function gets one for each call.
+
+When a scope ends, [`PyBridge.maybe_reclaim`](@ref) runs. A scope belongs to its task, and never
+releases a PythonCall `Py`.
 """
 macro scope(ex)
     if Meta.isexpr(ex, :for)
@@ -127,7 +129,7 @@ end
 """
     scope(f)
 
-Return `f()`, run as by [`@scope`](@ref).
+Call `f()` in a scope, and return its result. This is [`@scope`](@ref) for a `do` block.
 """
 function scope(f)
     inner = open_scope()
@@ -154,12 +156,12 @@ end
 """
     release!(x)
 
-Let go of `x` now: a handle, an `Object`, an `Objective`, a PythonCall or PyCall object, or those
-in a tuple, an array or a dict. Later use of them, or of any view or reshape of them, throws.
-Releasing twice does nothing.
+Let go of `x` now, without waiting for the collector. `x` is a handle, a `TorchArray`, an `Object`,
+an `Objective`, an `Operator`, a PythonCall or PyCall object, or a tuple, an array or a dict of
+those. Later use of them, or of any view or reshape of them, throws. Releasing twice does nothing.
 
-A handle or an `Object` may be released on a thread that cannot enter Python: its memory goes back
-at the next bridge call.
+A handle or an `Object` may be released on a thread that cannot call Python. Its memory then goes
+back at PyBridge's next call into Python.
 """
 function release!(@nospecialize(x))
     # Not in just any struct: one such as `PyArray` keeps a bare pointer beside its `Py`.
@@ -173,8 +175,8 @@ isreleasable(@nospecialize(x)) = false
 """
     PyBridge.stats() -> NamedTuple
 
-The ledger: how many tensors Julia holds (`borrowed`, `borrowed_bytes`), how many of its arrays
-Python holds (`lent`, `lent_bytes`), and how many Julia collections the bridge has asked for
+Count the tensors that Julia holds (`borrowed`, `borrowed_bytes`), the Julia arrays that Python
+holds (`lent`, `lent_bytes`), and the Julia collections that PyBridge has asked for
 (`minor_collections`, `full_collections`). It does not start Python.
 """
 function stats()

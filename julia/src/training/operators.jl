@@ -8,7 +8,7 @@ A matrix that is known by its products, from [`PyBridge.hessian`](@ref), [`PyBri
 `A * v`, so Krylov.jl and KrylovKit take it as it is. A product is an array like `similar(v)`.
 
 It keeps the batches and dropout masks that it was made with, and a product is an error while the
-weights differ from what they were. It is held as a handle is: its graph goes at [`release!`](@ref),
+weights differ from what they were. Its autograd graph is freed at [`release!`](@ref),
 at the end of its scope, or when it is collected.
 """
 struct Operator{T}

@@ -18,7 +18,7 @@ class Reclaimed:
     Attributes:
         freed_bytes: The fall in bytes in use, over the host and all devices.
         stages: The bytes by stage, in order. The last, ``caches``, is memory that was already
-            free and has gone back to the system, so it is no part of `freed_bytes`.
+            free and has gone back to the system, so `freed_bytes` does not count it.
     """
 
     freed_bytes: int

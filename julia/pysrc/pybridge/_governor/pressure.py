@@ -177,8 +177,8 @@ def govern(enabled: bool = True, *, budget: str | float | None = None) -> None:
     Args:
         enabled: False goes back to the defaults, which collect only once a leak shows.
         budget: ``"8GiB"``, ``"8 GB"``, ``"8g"``, ``"80%"`` or a number of bytes; by default
-            ``PYBRIDGE_BUDGET``. It applies to each device, and to the host's growth from now.
-            Live data may exceed it: nothing fails, and collections do not run wild.
+            ``PYBRIDGE_BUDGET``. It applies to each device, and to the growth of CPU memory from
+            now. It only says when to collect, and makes no allocation fail.
     """
     global _governor
     if not isinstance(enabled, bool):
@@ -190,15 +190,16 @@ def govern(enabled: bool = True, *, budget: str | float | None = None) -> None:
 
 
 def maybe_reclaim() -> bool:
-    """Collect if memory is under pressure, and say whether it did. Cheap enough for every step.
+    """Collect garbage if memory has grown enough to need it, and return whether it did.
 
-    Scope exits and bridge calls run this check on their own. It starts neither Julia nor a device.
+    It is cheap enough for every step. The end of a scope and calls between the languages run
+    this check on their own. It starts neither Julia nor a device.
     """
     return _current().check(END_OF_STEP)[0]
 
 
 def reclaim() -> Reclaimed:
-    """Give back all that can be given back now, from both collectors and from torch's caches.
+    """Free all the garbage of both languages now, and empty torch's caches.
 
     This takes a full collection or more, so keep it out of the training step. It starts neither
     Julia nor a device.

@@ -56,7 +56,7 @@ def leaves(root: Any, most: int | None = None) -> list[Any]:
 
 
 def to_host(value: Any) -> Any:
-    """A copy of `value` whose tensors are detached CPU copies, which pin no graph and no device.
+    """A copy of `value` whose tensors are detached and on the CPU, and so hold no graph.
 
     Lists, tuples, dicts and dataclasses are copied, to any depth, and so is any other object with a
     tensor in it, such as a transformer's cache. Modules, optimisers, data sets and all other values

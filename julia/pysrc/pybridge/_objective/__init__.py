@@ -128,7 +128,9 @@ class Objective:
     def jacobian(
         self, f: Callable[..., Any], /, *batch: Any, keep_graph: bool | None = None, **keywords: Any
     ) -> Operator:
-        """The Jacobian of ``f(model, *batch)``, flattened, by `parameters`. See `hessian`.
+        """The Jacobian of the flattened ``f(model, *batch)`` with respect to `parameters`.
+
+        `keep_graph` is as for `hessian`.
 
         Over `batches`, and over ranks, the rows are stacked. `weights` scale each batch's rows by
         their square roots, as weighted least squares needs.
@@ -144,9 +146,10 @@ class Objective:
         keep_graph: bool | None = None,
         **keywords: Any,
     ) -> Operator:
-        """JᵀHJ, for the Jacobian J of ``outputs = f(model, *batch)``. See `hessian`.
+        """JᵀHJ, where J is the Jacobian of ``outputs = f(model, *batch)``.
 
-        H is the Hessian of ``criterion(outputs, *batch)`` by the outputs.
+        H is the Hessian of ``criterion(outputs, *batch)`` with respect to the outputs.
+        `keep_graph` is as for `hessian`.
         """
         return self._operator("gauss_newton", (f, criterion), batch, keywords, keep_graph)
 

@@ -18,8 +18,8 @@ class Operator(Scoped):
     """A matrix known by its products, from `Objective.hessian`, `jacobian` or `gauss_newton`.
 
     ``A @ v`` takes a tensor of the type of `Objective.parameters`, or a real NumPy array, and
-    gives the like. A matrix is multiplied column by column. SciPy's solvers take it as it is, and
-    in Julia it arrives as a ``PyBridge.Operator``.
+    returns the same kind. A matrix is multiplied column by column. SciPy's solvers take it as it
+    is, and in Julia it arrives as a ``PyBridge.Operator``.
 
     It keeps the batches and dropout masks that it was made with, and a product is an error while
     the weights differ from what they were. Its graph goes with `release`, at the end of a ``with``

@@ -112,6 +112,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
             self._hooks.add(number, group["params"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, as in torch. Its options are checked against the rule."""
         if isinstance(param_group, dict):  # or torch refuses it
             self._options.check(self.defaults | param_group)
             given = list(param_group)  # before torch adds the defaults
@@ -132,12 +133,12 @@ class JuliaOptimizer(torch.optim.Optimizer):
         return loss
 
     def train(self) -> None:
-        """Give the model the weights to train at, by `switch`. With none, it does nothing."""
+        """Have `switch` give the model the weights to train. With no `switch`, do nothing."""
         if self._switch:
             self._switch.set_mode(True)
 
     def eval(self) -> None:
-        """Give the model the weights to evaluate and to save. Call `train` before a step."""
+        """Have `switch` give the model the weights to evaluate and save. `train` undoes it."""
         if self._switch:
             self._switch.set_mode(False)
 
@@ -176,7 +177,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's usual entries, with ``format_version`` and what says whose state this is.
+        """Return torch's usual entries, with ``format_version`` and others that name the rule.
 
         It holds only tensors and plain values, so it loads with ``weights_only=True``.
         """
@@ -195,7 +196,7 @@ class JuliaOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a `state_dict` of the same rule, or of torch's SGD, Adam or AdamW.
 
-        A refused one changes nothing.
+        If the checkpoint is refused, the optimiser is left as it was.
         """
         if not isinstance(state_dict, Mapping):
             checkpoints.check_origin(state_dict, self._stepper.name, self._stepper.identity)
