@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=4 --d
 BOTH = $(PYTEST) $(1) $(PYTEST_ARGS); a=$$?; $(PYTEST) $(1) --simulated $(PYTEST_ARGS); \
 	case $$a$$? in 00|05|50) ;; *) exit 1;; esac
 
-.PHONY: demo test test-all test-ecosystem test-gpu soak lint format setup
+.PHONY: demo test test-all test-ecosystem test-gpu soak lint format api setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tools
 	$(BIN)/fatou lint $(JULIA_SOURCES)
 	$(BIN)/fatou format --check $(JULIA_SOURCES)
 
@@ -42,6 +43,9 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/fatou format $(JULIA_SOURCES)
+
+api: setup
+	$(BIN)/python tools/api_page.py
 
 setup: $(VENV)/installed
 	$(BIN)/pybridge setup
