@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4, help="windows in a step")
     parser.add_argument("--rate", type=float, default=5e-5)
     parser.add_argument("--model", default=language.MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default=language.default_device(), help="by default, any GPU")
     parser.add_argument("--out", help="a folder in which to save the model")
     options = parser.parse_args()
     try:

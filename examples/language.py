@@ -9,6 +9,12 @@ import transformers
 MODEL = "distilbert/distilgpt2"
 
 
+def default_device() -> torch.device:
+    """A GPU if there is one."""
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return found or torch.device("cpu")
+
+
 def load_model(name: str = MODEL) -> torch.nn.Module:
     torch.manual_seed(0)
     model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(name)
