@@ -71,10 +71,15 @@ WITH_PYTHONCALL && push!(MAKERS, () -> from_dlpack(block()))
         check_global(() -> (; state = Dict(1 => make())))
         check(
             "Julia's Main.Training.Logs.HISTORY",
-            "empty it";
+            "empty! or release! what is in Main.Training.Logs.HISTORY";
             leak = () -> push!(Training.Logs.HISTORY, make()),
             cure = () -> empty!(Training.Logs.HISTORY),
         )
+    end
+
+    @testset "a constant array has no cure" begin
+        @eval const FIXED = (; weights = ones(UInt8, 2^21), log = [ones(UInt8, 2^20)])
+        @test occursin("restart without the const on Main.FIXED", largest().cure)
     end
 
     for make in MAKERS

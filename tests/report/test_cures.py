@@ -90,7 +90,7 @@ LEAKS = {
     "to_host": Leak(
         IN_GRAPHS["saved inputs"], "losses", "to_host", "losses = pybridge.to_host(losses)"
     ),
-    "a list": Leak("kept = [block() for _ in TEN]", "kept", "clear it", "kept.clear()"),
+    "a list": Leak("kept = [block() for _ in TEN]", "kept", "del kept", "del kept"),
     "storages": Leak("kept = [block().untyped_storage() for _ in TEN]", "kept", "del", "del kept"),
     "views": Leak(
         "rows = [block()[0] for _ in TEN]", "rows", "clone", "rows = [x.clone() for x in rows]"
@@ -102,12 +102,12 @@ LEAKS = {
         "json.rows = [x.copy() for x, in json.rows.values()]",
     ),
     "a closure": Leak(
-        "f = (lambda kept: lambda: kept)([block() for _ in TEN])", "f", "del it", "del f"
+        "f = (lambda kept: lambda: kept)([block() for _ in TEN])", "f", "del f", "del f"
     ),
     "a generator": Leak(
         "def batches():\n    kept = [block() for _ in TEN]\n    yield\ng = batches(); next(g)",
         "g",
-        "del it",
+        "del g",
         "del g",
     ),
     "another thread's frame": Leak(
@@ -120,21 +120,21 @@ LEAKS = {
         thread = threading.Thread(target=work); thread.start(); ready.wait()
         """,
         "work(): array.base",
-        "del it",
+        "del array in work()",
         "done.set(); thread.join()",
     ),
     "a model": Leak(
         "model = nn.Linear(2560, 2048); model.weight.grad = torch.ones(2048, 2560)\n"
         "optimizer = torch.optim.SGD(model.parameters())",
         "model",
-        "del it and its optimizer",
+        "del model, optimizer",
         "del model, optimizer; gc.collect()",
     ),
     "a scripted model": Leak(
         "model = torch.jit.script(nn.Sequential(nn.Linear(5120, 2048)))",
         "model",
-        "release",
-        "pybridge.release(model)",
+        "del model",
+        "del model; pybridge.reclaim()",
     ),
     "an optimizer": Leak(
         """
@@ -144,19 +144,19 @@ LEAKS = {
         pybridge.release(model)
         """,
         "optimizer.state",
-        "release",
-        "pybridge.release(optimizer)",
+        "del optimizer",
+        "del optimizer; pybridge.reclaim()",
     ),
     "a module's list": Leak(
         "model = nn.Sequential(nn.Tanh()); model[0].values = [layer(block()).sum() for _ in TEN]",
         "model[0].values",
-        "clear it",
-        "model[0].values.clear()",
+        "set model[0].values to None",
+        "model[0].values = None",
     ),
     "each layer's last input": Leak(
         "model = nn.Sequential(*(nn.Tanh() for _ in TEN))\nfor i in TEN: model[i].last = block()",
         "model.*.last",
-        "set it to None",
+        "set model.*.last to None",
         "for part in model: part.last = None",
     ),
     "a forward hook": Leak(
@@ -192,8 +192,8 @@ LEAKS = {
         "def make():\n    class Log:\n        kept = [block() for _ in TEN]\n    return Log()\n"
         "log = make()",
         "make.<locals>.Log.kept",
-        "clear it",
-        "log.kept.clear()",
+        "del make.<locals>.Log.kept",
+        "del type(log).kept",
     ),
     "a stored traceback": Leak(
         """
@@ -223,6 +223,20 @@ LEAKS = {
         "remove()",
         "[handle.remove() for handle in handles]",
     ),
+    "a dropped model whose gradients have graphs": Leak(
+        "model = nn.Linear(2560, 2048)\n"
+        "model(torch.ones(2560)).square().sum().backward(create_graph=True); del model",
+        "a gradient with a graph",
+        "set .grad to None on each tensor in gc.get_objects()",
+        "pybridge.reclaim()\nfor x in gc.get_objects():\n"
+        "    if type(x) is nn.Parameter: x.grad = None\ndel x; pybridge.reclaim()",
+    ),
+    "from_numpy of a slice": Leak(
+        "crops = [torch.from_numpy(block().numpy()[:4]) for _ in TEN]",
+        "crops",
+        "del crops; then",
+        "del crops",
+    ),
     "compiled code": Leak(
         "capsules = [torch.utils.dlpack.to_dlpack(block()) for _ in TEN]",
         "a reference from outside Python",
@@ -235,13 +249,13 @@ IN_JULIA = {
     "a global": Leak(
         'pybridge.seval("moments = [ones(Float32, 2^16) for _ in 1:160]; nothing")',
         "Julia's Main.moments",
-        "set it to nothing",
+        "set Main.moments to nothing",
         'pybridge.seval("moments = nothing"); pybridge.reclaim()',
     ),
     "a closure's state": Leak(
         'json.step = pybridge.seval("let state = ones(Float32, 10 * 2^20); () -> state[1] end")',
         "json.step",
-        "del it",
+        "del json.step",
         "del json.step; pybridge.reclaim()",
     ),
     "dropped handles": Leak(

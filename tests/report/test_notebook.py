@@ -1,5 +1,6 @@
 """The magics, in a real Jupyter kernel."""
 
+import re
 import sys
 import time
 
@@ -79,6 +80,21 @@ def test_reclaim_drops_history_and_no_user_variable(notebook):
     assert "Dropped Out[2], Out[4];" in notebook.run("%reclaim")
     assert notebook.run("print(len(mine), len(_), Out[3])") == "10 5 text\n"
     assert notebook.in_use() == 60
+
+
+@pytest.mark.parametrize(
+    "output",
+    ["torch.ones(2**22)", "torch.ones(2**22).numpy()[:1]", "pybridge.seval('Ref(ones(2^21))')"],
+)
+def test_reclaim_frees_what_the_report_charges_to_the_history_and_says_so(notebook, output):
+    notebook.run("pybridge.seval('1'); pybridge.report(); pybridge.reclaim();")
+    notebook.run(output)
+    row = "row = pybridge.report().holders[0]; print(row.name, row.nbytes, row.cure, sep='|')"
+    name, nbytes, cure = notebook.run(row).split("|")
+    assert (name, int(nbytes)) == ("Out[3]", 2**24) and cure.startswith("run %reclaim; then call")
+    freed = re.match(r"Dropped Out\[3\]; freed ([\d.]+) MiB", notebook.run("%reclaim"))
+    assert 15.5 < float(freed[1]) < 20
+    assert notebook.in_use() < 2**20
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def test_del_model_while_the_optimizer_lives():
     pybridge.release(optimizer)
     """)
     before, after = map(dict, measured)
-    assert any(name.startswith("optimizer.") for name in before["model"])
+    assert before["model"] == ["optimizer"]
     assert after and all(name.startswith("optimizer.") for name in after)
     assert holders == {}
 
@@ -238,7 +238,8 @@ def test_many_tensors_and_a_deep_graph():
     for _ in range(100_000):
         deep = deep.tanh()
     """)
-    assert (holders["many"]["nbytes"], holders["deep"]["graph_bytes"]) == (400_000, 400_000)
+    saved, nodes = 4 * 100_000, 580 * 100_000 + 500
+    assert (holders["many"]["nbytes"], holders["deep"]["graph_bytes"]) == (400_000, saved + nodes)
 
 
 def test_users_names_are_escaped_and_kept():

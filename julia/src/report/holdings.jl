@@ -49,6 +49,9 @@ function add!(survey::Survey, name::String, kind::String, @nospecialize(held))
     return nothing
 end
 
+"The arrays in `root` with no container on the way that could be emptied."
+fixed_arrays(@nospecialize(root)) = reachable(is_plain_array, root; inside = !ismutable)
+
 "Add what `root` holds, each under the `name` of it."
 function search!(name, survey::Survey, kind::String, @nospecialize(root))
     is_attached(x) = ismutable(x) && haskey(survey.attached, x)
@@ -57,10 +60,11 @@ function search!(name, survey::Survey, kind::String, @nospecialize(root))
     found = reachable(wanted, root; inside, skips = x -> x isa Union{Boundless, WeakRef})
     is_data(x) = is_plain_array(x) && sizeof(x) >= LEAST_ARRAY
     has_data = sum(x -> is_data(x) ? sizeof(x) : 0, found; init = 0) >= LEAST_TOTAL
+    permanent = Base.IdSet{Any}(kind == "constant" ? fixed_arrays(root) : ())
     for x in found
         held = is_attached(x) ? survey.attached[x] : x
         held isa Buffer && !(has_data && is_data(held)) ||
-            add!(survey, name(held), kind, held)
+            add!(survey, name(held), held in permanent ? "constant array" : kind, held)
     end
     return nothing
 end

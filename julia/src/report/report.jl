@@ -19,7 +19,8 @@ Base.show(io::IO, ::MIME"text/html", report::Report) = print(io, report.html)
     PyBridge.report() -> Report
 
 Say how much memory each device has in use, who holds it in either language, and what frees it.
-It frees nothing and pins nothing.
+It frees nothing and keeps nothing alive. The result shows as a table. Its `devices` and `holders`
+are named tuples, with the fields of Python's `DeviceUse` and `Holder`.
 """
 report() = Report(ask(:report; receive = as_argument, quiet = true)...)
 

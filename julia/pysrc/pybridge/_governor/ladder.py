@@ -35,7 +35,7 @@ def in_julia(stage: str) -> int:
     return int(_gate.request("climb", stage)) if _gate.can_enter() else 0
 
 
-def _in_use() -> int:
+def bytes_in_use() -> int:
     on_host, _ = readings.host_use(readings.shared_bytes())
     return on_host + sum(used for used, _ in readings.device_use().values())
 
@@ -50,12 +50,12 @@ def ladder(*, pinned_cache: bool = False) -> Reclaimed:
 
     def climb(stage: str) -> bool:
         """Whether it got anywhere."""
-        before, ended = _in_use(), 0
+        before, ended = bytes_in_use(), 0
         if stage == "python":
             gc.collect()
         else:
             ended = in_julia(stage)
-        freed = max(before - _in_use(), 0)
+        freed = max(before - bytes_in_use(), 0)
         stages[stage] += freed
         return ended > 0 or freed > 2**20
 

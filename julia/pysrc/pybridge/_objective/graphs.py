@@ -18,7 +18,7 @@ from pybridge._objective.batches import Batch, split_metrics
 from pybridge._objective.checks import check_loss
 from pybridge._objective.plain_forms import PlainNorms, refuse_fused_norms
 from pybridge._objective.weights import Weights
-from pybridge._report.graph import kept_below
+from pybridge._report.graph import kept_by
 
 Tensors = Sequence[torch.Tensor | None]  # None stands for zeros
 
@@ -130,9 +130,8 @@ class Chain:
             target.zero_() if value is None else target.copy_(value.to_dense())
 
     def _nbytes(self) -> int:
-        seen: dict[int, Any] = {}
         ends = [x for ys, xs in self._passes for x in (*ys, *xs) if x is not None]
-        held = [*ends, *(x for end in ends for x in kept_below(end.grad_fn, seen))]
+        held = [*ends, *(x for node in nodes_below(ends) for x in kept_by(node))]
         return 1 + sum(x.numel() * x.element_size() for x in held if torch.is_tensor(x))
 
 

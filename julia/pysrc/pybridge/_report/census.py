@@ -1,6 +1,5 @@
-"""Charging each byte of tensor memory to one holder."""
+"""Charging each byte to one owner, and noting who else must let go of it."""
 
-import bisect
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,26 +8,26 @@ from typing import Any, NamedTuple
 
 from pybridge import _torch_private as private
 from pybridge._governor.readings import loaded_torch
+from pybridge._report import extents, graph
+from pybridge._report.edges import array_class
+from pybridge._report.extents import Extent
 from pybridge._report.julia import Hold, Julia
-from pybridge._report.owners import IN_JULIA, NAMELESS, Owner, Path
+from pybridge._report.owners import NAMELESS, Owner, Path
+from pybridge._report.references import OPAQUE, Owners, References
 from pybridge._report.roots import UNCOLLECTED, walk_everything
 from pybridge._report.walk import Found
 
-
-class Extent(NamedTuple):
-    device: str
-    start: int
-    stop: int
+_LEAST_NODES = 2**16  # bytes; a smaller graph is one step's bookkeeping, and no leak
 
 
-@dataclass
-class Holding:
+class Holding(NamedTuple):
+    """One way to an extent."""
+
+    found: Found
     extent: Extent
-    owner: Owner
-    path: Path
-    through_graph: bool = False
-    own_bytes: int | None = None  # of the tensor, which may be a small view of the extent
-    in_julia: bool = False
+    own_bytes: int  # that it uses, which for a view may be few
+    storage: int | None = None  # its identity, if it is torch's
+    counts: bool = True  # NumPy's own memory is no tensor's, though it may keep one's alive
 
 
 @dataclass
@@ -41,143 +40,125 @@ class Account:
     graph_bytes: int = 0
     base_bytes: int = 0
     by_path: dict[int, tuple[int, Path]] = field(default_factory=dict)
+    by_holders: collections.Counter[Owners] = field(default_factory=collections.Counter)
 
-    def charge(self, holding: Holding, nbytes: int) -> None:
+    def charge(self, found: Found, nbytes: int, holders: Owners) -> None:
         self.nbytes += nbytes
-        if holding.through_graph:
-            self.graph_bytes += nbytes
-        elif holding.own_bytes is not None:  # later views of the same extent use some of the rest
-            self.base_bytes += nbytes - holding.own_bytes
-        before, _ = self.by_path.get(id(holding.path), (0, None))
-        self.by_path[id(holding.path)] = before + nbytes, holding.path
+        self.graph_bytes += nbytes * found.through_graph
+        before, _ = self.by_path.get(id(found.path), (0, None))
+        self.by_path[id(found.path)] = before + nbytes, found.path
+        self.by_holders[holders] += nbytes
+
+    def holders(self) -> list[Owner]:
+        """All that hold any of it. Those that hold the most are first."""
+        shares: collections.Counter[Owner] = collections.Counter()
+        for holders, nbytes in self.by_holders.items():
+            shares.update(dict.fromkeys(holders, nbytes))
+        return sorted(shares, key=lambda owner: (-shares[owner], owner.serial))
 
 
 class Census(NamedTuple):
     accounts: list[Account]
+    references: References
     held_by_julia: dict[str, int]  # by device, whoever else holds it too
     queued: dict[str, int]
 
 
-def _extent_of(storage: Any) -> Extent:
-    start = storage.data_ptr()
-    return Extent(str(storage.device), start, start + storage.nbytes())
-
-
-def _has_memory(storage: Any) -> bool:
-    return bool(storage.device.type != "meta" and storage.data_ptr())
-
-
-def _extents(torch: Any, tensor: Any) -> Iterator[tuple[Extent, int]]:
-    """The memory behind `tensor`, and how many bytes of each extent it uses."""
-    try:
-        if type(tensor) is torch.UntypedStorage:
-            if _has_memory(tensor):
-                yield _extent_of(tensor), tensor.nbytes()
-            return
-        if tensor.layout is torch.strided:
-            parts = [tensor]
-        elif tensor.is_sparse:
-            parts = [f(tensor.detach()) for f in (private.sparse_indices, private.sparse_values)]
-        else:
-            parts = [tensor.detach().values()]
-        for part in parts:
-            storage = part.untyped_storage()
-            if _has_memory(storage):
-                yield _extent_of(storage), part.numel() * part.element_size()
-    except RuntimeError:  # a wrapper with no memory of its own; what it wraps is found apart
-        return
-
-
 def _holdings_of(torch: Any, found: Found) -> Iterator[Holding]:
-    value, owner, path, through_graph, own_bytes = found
+    value = found.value
     if type(value) is Hold:
         span = Extent("cpu", value.address, value.address + value.nbytes)
-        extent = span if value.value is None else _extent_of(value.value)
-        yield Holding(extent, owner, path, through_graph, value.nbytes, owner.kind != "queued")
-        return
-    for extent, own in _extents(torch, value):
-        used = own if own_bytes is None else own_bytes
-        yield Holding(extent, owner, path, through_graph, used, owner.whole.kind in IN_JULIA)
+        extent = span if value.value is None else extents.of_storage(value.value)
+        yield Holding(found, extent, value.nbytes)
+    elif issubclass(type(value), array_class()):
+        yield Holding(found, extents.of_array(value), 0, counts=False)
+    else:
+        for storage, own in extents.storages(torch, value):
+            used = own if found.own_bytes is None else found.own_bytes
+            yield Holding(found, extents.of_storage(storage), used, private.storage_id(storage))
 
 
 def _precedence(holding: Holding) -> int:
     """Names go first, then the graphs that they hold, then all that only waits or has no name."""
-    kind = holding.owner.kind
+    kind = holding.found.owner.kind
     if kind in NAMELESS or kind in ("bridge", "queued"):
         return {"bridge": 3, "queued": 4, "uncollected": 5, "outside": 6}.get(kind, 7)
-    return 2 if holding.through_graph else int(kind == "running")
+    return 2 if holding.found.through_graph else int(kind == "running")
 
 
-def _holdings(julia: Julia) -> list[Holding]:
+def _survey(julia: Julia, references: References) -> tuple[list[Holding], list[Found]]:
+    """The ways to tensors' and arrays' memory, the best named first; and the graphs' nodes."""
     torch = loaded_torch()
     with private.no_torch_functions() if torch else contextlib.nullcontext():
-        found = walk_everything(torch, julia) if torch else []
+        everything = walk_everything(torch, julia, references) if torch else []
         for hold in julia.holds:
             if hold.address:
                 name = UNCOLLECTED if hold.kind == "uncollected" else hold.name
-                found.append(Found(hold, Owner((name,), hold.kind, hold.made_at), (name,)))
-        return sorted(
-            (holding for x in found for holding in _holdings_of(torch, x)), key=_precedence
-        )
+                everything.append(Found(hold, Owner((name,), hold.kind, hold.made_at), (name,)))
+                references.add(everything[-1].owner, id(hold))
+        node_types = set(filter(graph.is_node, {type(x.value) for x in everything}))
+        nodes = [x for x in everything if type(x.value) in node_types]
+        others = (x for x in everything if type(x.value) not in node_types)
+        return sorted((h for x in others for h in _holdings_of(torch, x)), key=_precedence), nodes
 
 
-def _overlapping_groups(extents: Iterable[Extent]) -> Iterator[list[Extent]]:
-    group: list[Extent] = []
-    reach = ("", 0)
-    for extent in sorted(extents):
-        if group and (extent.device, extent.start) >= reach:
-            yield group
-            group = []
-        group.append(extent)
-        reach = max(reach, (extent.device, extent.stop))
-    if group:
-        yield group
+def _total_by_device(holdings: Iterable[Holding]) -> dict[str, int]:
+    by_device = collections.defaultdict(list)
+    for holding in holdings:
+        if holding.counts:
+            by_device[holding.extent.device].append(holding.extent)
+    return {device: extents.covered(spans) for device, spans in by_device.items()}
 
 
-def _new_bytes(extents: list[Extent]) -> list[int]:
-    """For each extent, the bytes that no earlier one covers. Storages may overlap."""
-    fresh = [0] * len(extents)
-    first_of: dict[Extent, int] = {}
-    for index, extent in enumerate(extents):
-        first_of.setdefault(extent, index)
-    for group in _overlapping_groups(first_of):
-        if len(group) == 1:
-            fresh[first_of[group[0]]] = group[0].stop - group[0].start
-            continue
-        cuts = sorted({edge for extent in group for edge in (extent.start, extent.stop)})
-        taken = bytearray(len(cuts))
-        for extent in sorted(group, key=first_of.__getitem__):
-            low, high = (bisect.bisect_left(cuts, edge) for edge in (extent.start, extent.stop))
-            while (low := taken.find(0, low, high)) >= 0:
-                taken[low] = 1
-                fresh[first_of[extent]] += cuts[low + 1] - cuts[low]
-    return fresh
+def _is_julias(holding: Holding) -> bool:
+    value, owner, *_ = holding.found
+    return owner.kind != "queued" if type(value) is Hold else owner.in_julia
 
 
-def _total_by_device(holdings: list[Holding]) -> dict[str, int]:
-    totals: dict[str, int] = collections.defaultdict(int)
-    for holding, nbytes in zip(holdings, _new_bytes([c.extent for c in holdings]), strict=True):
-        totals[holding.extent.device] += nbytes
-    return totals
+def _holders_of(block: list[Holding], references: References) -> Owners:
+    holders = references.owners_of(id(x.found.value) for x in block)
+    # A borrower holds its lender from C++, so the lender seems to have a holder of its own.
+    is_lent = len({x.storage for x in block if x.counts}) > 1
+    known = is_lent and frozenset(x for x in holders if x.kind != "outside" and x is not OPAQUE)
+    return known or holders
 
 
 def take_census(*, with_arrays: bool) -> Census:
     """`with_arrays` counts Julia's own arrays too."""
-    holdings = _holdings(Julia(with_arrays=with_arrays))
+    references = References()
+    holdings, nodes = _survey(Julia(with_arrays=with_arrays), references)
     accounts: dict[tuple[Any, str], Account] = {}
-    first_owner: dict[Extent, Owner] = {}
-    for holding, nbytes in zip(holdings, _new_bytes([c.extent for c in holdings]), strict=True):
-        owner = holding.owner
-        first = first_owner.setdefault(holding.extent, owner)
+
+    def account_of(owner: Owner, device: str) -> Account:
         # Holds that have one name, and were made at one line, share an account.
-        key = (owner.path, owner.made_at) if len(owner.path) == 1 else owner
-        device = holding.extent.device
-        if nbytes or (key, device) in accounts:
-            accounts.setdefault((key, device), Account(owner, device)).charge(holding, nbytes)
-        if not holding.through_graph:
-            first.note_other(owner)
+        key = ((owner.path, owner.made_at) if len(owner.path) == 1 else owner, device)
+        return accounts.get(key) or accounts.setdefault(key, Account(owner, device))
+
+    first_of = extents.blocks(x.extent for x in holdings)
+    blocks = collections.defaultdict(list)
+    for holding in holdings:
+        blocks[first_of[holding.extent]].append(holding)
+    for block in blocks.values():
+        counted = [x for x in block if x.counts]
+        if nbytes := extents.covered(x.extent for x in counted):
+            first = counted[0].found
+            account = account_of(first.owner, counted[0].extent.device)
+            account.charge(first, nbytes, _holders_of(block, references))
+            if not first.through_graph:
+                used = sum(x.own_bytes for x in counted if x.found.owner.path is first.owner.path)
+                account.base_bytes += max(nbytes - used, 0)
+
+    graphs = collections.defaultdict(list)
+    for node in nodes:
+        graphs[node.owner, references.owners_of([id(node.value)])].append(node)
+    for (owner, holders), members in graphs.items():
+        sizes = [graph.node_bytes(type(node.value)) for node in members]
+        for node, nbytes in zip(members, sizes, strict=True) if sum(sizes) >= _LEAST_NODES else ():
+            account_of(owner, "cpu").charge(node, nbytes, holders)
+
     return Census(
-        [account for account in accounts.values() if account.nbytes],
-        _total_by_device([c for c in holdings if c.in_julia]),
-        _total_by_device([c for c in holdings if c.owner.kind == "queued"]),
+        list(accounts.values()),
+        references,
+        _total_by_device(filter(_is_julias, holdings)),
+        _total_by_device(x for x in holdings if x.found.owner.kind == "queued"),
     )

@@ -9,15 +9,25 @@ from pybridge._report.census import Census
 
 
 class DeviceUse(NamedTuple):
-    """Bytes. `held_by_julia` and `queued` are parts of `in_use`."""
+    """One device's totals, in bytes.
+
+    Attributes:
+        device: Its name, such as ``"cuda:0"``.
+        in_use: On a device, what torch has allocated. On the CPU, the sum of the report's rows.
+        held_by_julia: The part that Julia holds, garbage included.
+        queued: The part that the next call to Julia will free.
+        cached: On a device, what is free but kept by torch.
+        rest: A device's context and other processes, or the rest of this process's resident size.
+        other_processes: The part of `rest` that NVML attributes to them, with the `nvml` extra.
+    """
 
     device: str
     in_use: int
     held_by_julia: int
     queued: int
     cached: int
-    rest: int  # on the host, of this process; on a device, the context and other processes
-    other_processes: int | None  # the part of `rest` that NVML attributes to them
+    rest: int
+    other_processes: int | None
 
 
 def device_uses(census: Census) -> list[DeviceUse]:

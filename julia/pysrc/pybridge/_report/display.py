@@ -3,6 +3,7 @@
 import html
 import io
 import shutil
+import textwrap
 from typing import Any
 
 from rich import box
@@ -12,7 +13,7 @@ from rich.text import Text
 
 from pybridge._governor.budget import format_bytes
 
-_MOST_HOLDERS = 12
+_MOST_HOLDERS, _MOST_OTHERS, _LONGEST_CURE = 12, 4, 500
 Grid = tuple[tuple[str, ...], list[tuple[str, ...]]]  # headings and rows
 _TEXT_COLUMNS = ("device", "holder", "cure")
 
@@ -26,10 +27,15 @@ def _describe(holder: Any) -> str:
     if holder.largest != holder.name:
         lines.append(f"  largest: {holder.largest}")
     if holder.also_held_by:
-        lines.append(f"  also held by {', '.join(holder.also_held_by)}")
+        named, more = holder.also_held_by[:_MOST_OTHERS], holder.also_held_by[_MOST_OTHERS:]
+        lines.append(f"  also held by {', '.join(named)}" + f" and {len(more)} more" * bool(more))
     if holder.made_at:
         lines.append(f"  made at {holder.made_at}")
     return "\n".join(lines)
+
+
+def _shortened(cure: str) -> str:
+    return textwrap.shorten(cure, _LONGEST_CURE, placeholder=" ... (the rest is in .holders)")
 
 
 def _grids(report: Any) -> list[Grid]:
@@ -40,9 +46,12 @@ def _grids(report: Any) -> list[Grid]:
         if use.other_processes is not None:
             rest += f"\n({format_bytes(use.other_processes)} other processes)"
         devices.append((use.device, *sizes, rest))
-    shown, more = report.holders[:_MOST_HOLDERS], report.holders[_MOST_HOLDERS:]
+    shown = [
+        h for h in report.holders[:_MOST_HOLDERS] if h.nbytes >= report.holders[0].nbytes / 1e4
+    ]
+    more = report.holders[len(shown) :]
     holders: list[tuple[str, ...]] = [
-        (_describe(h), h.device, format_bytes(h.nbytes), h.cure) for h in shown
+        (_describe(h), h.device, format_bytes(h.nbytes), _shortened(h.cure)) for h in shown
     ]
     if more:
         total = format_bytes(sum(holder.nbytes for holder in more))

@@ -27,6 +27,12 @@ def instance_dict(value: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def class_attribute(kind: type, name: str) -> Any:
+    """A class's attribute, without running a descriptor or the metaclass's code."""
+    namespaces = map(type.__dict__["__dict__"].__get__, type.__dict__["__mro__"].__get__(kind))
+    return next((names[name] for names in namespaces if name in names), None)
+
+
 class _NoArray:
     pass
 
@@ -36,12 +42,17 @@ def array_class() -> Any:
     return getattr(sys.modules.get("numpy"), "ndarray", _NoArray)
 
 
+def whole_array(array: Any) -> Any:
+    """The NumPy array that this is a view of, or itself."""
+    kind = array_class()
+    while issubclass(type(base := kind.base.__get__(array)), kind):
+        array = base
+    return array
+
+
 def last_base(array: Any) -> Any:
     """What owns the memory of a NumPy array, if no array does."""
-    kind = array_class()
-    while issubclass(type(array), kind):
-        array = kind.base.__get__(array)
-    return array
+    return array_class().base.__get__(whole_array(array))
 
 
 def frame_locals(frame: types.FrameType) -> list[tuple[str, Any]]:
@@ -87,8 +98,9 @@ def _general_edges(value: Any, kind: type) -> Iterator[Edge]:
     if issubclass(kind, array := array_class()) and array.dtype.__get__(value).kind == "O":
         for item in array.flat.__get__(value):
             yield "item", ..., item
+    named = {id(attributes), *map(id, attributes.values())}  # Python 3.13 lists these values too
     for item in gc.get_referents(value):
-        if item is not attributes:
+        if id(item) not in named:
             yield "unnamed", None, item
 
 

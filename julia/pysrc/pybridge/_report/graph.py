@@ -1,11 +1,20 @@
-"""What an autograd graph keeps for its backward pass."""
+"""What an autograd graph keeps for its backward pass, and what its nodes take themselves."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from pybridge import _torch_private as private
-from pybridge._report.edges import instance_dict
+from pybridge._report.edges import class_attribute
+
+# The least that malloc gets back for a node, and for each tensor that it has room to save.
+_NODE_BYTES, _SAVED_BYTES = 500, 80
+
+
+def is_node(kind: type) -> bool:
+    """torch's nodes have no common base class."""
+    return inspect.isgetsetdescriptor(class_attribute(kind, "next_functions"))
 
 
 @functools.cache
@@ -14,11 +23,8 @@ def _saved_names(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith(private.SAVED_PREFIX))
 
 
-def nodes_of(tensor: Any) -> list[Any]:
-    # A view holds its base, whose graph is not the view's own if it was made under no_grad.
-    return [
-        node for node in (tensor.grad_fn, getattr(private.base(tensor), "grad_fn", None)) if node
-    ]
+def node_bytes(node_type: type) -> int:
+    return _NODE_BYTES + _SAVED_BYTES * len(_saved_names(node_type))
 
 
 def in_saved(saved: Any) -> tuple[Any, Any]:
@@ -26,27 +32,15 @@ def in_saved(saved: Any) -> tuple[Any, Any]:
     return getattr(saved, "data", None), getattr(saved, "unpack_hook", None)
 
 
-def kept_below(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """What the nodes below `root` hold, skipping those in `seen` and adding the rest to it.
-
-    `seen` holds the nodes, since a node's Python object lasts only while something refers to it.
-    """
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if node is None or id(node) in seen:
+def kept_by(node: Any) -> Iterator[Any]:
+    """What a node has saved, or the leaf whose gradient it accumulates."""
+    node_type: Any = type(node)
+    for name in _saved_names(node_type):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # freed by a backward pass
             continue
-        seen[id(node)] = node
-        node_type: Any = type(node)
-        for name in _saved_names(node_type):
-            try:
-                saved = getattr(node, name)
-            except RuntimeError:  # freed by a backward pass
-                continue
-            for entry in saved if isinstance(saved, tuple) else (saved,):
-                yield from in_saved(entry)
-        if node_type.__name__ == "AccumulateGrad":
-            yield node.variable
-        elif instance_dict(node):
-            yield node  # a custom Function's context
-        pending += [child for child, _ in node.next_functions]
+        for entry in saved if isinstance(saved, tuple) else (saved,):
+            yield from in_saved(entry)
+    if node_type.__name__ == "AccumulateGrad":
+        yield node.variable

@@ -3,14 +3,13 @@
 import sys
 from typing import Any
 
-from pybridge import _torch_private as private
 from pybridge._cells import register_julia_magic
+from pybridge._governor.ladder import Reclaimed, bytes_in_use
 from pybridge._governor.pressure import reclaim
-from pybridge._governor.readings import loaded_torch
-from pybridge._report.edges import instance_dict
+from pybridge._report.census import take_census
+from pybridge._report.owners import spell_path
 from pybridge._report.report import Report, report
-from pybridge._report.roots import HISTORY_NAME, STORED_ERRORS, is_history
-from pybridge._report.walk import Root, Walk
+from pybridge._report.roots import RECENT_OUTPUTS, STORED_ERRORS, is_history
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -22,8 +21,13 @@ def load_ipython_extension(shell: Any) -> None:
 
     def reclaim_magic(_line: str) -> None:
         """Drop stored tracebacks and the tensors in the output history, then reclaim()."""
-        dropped = [*_drop_errors(shell), *_drop_history(shell)]
-        print(f"Dropped {', '.join(dropped) or 'nothing'}; {reclaim()}.")
+        outputs = _outputs_with_memory()
+        before = bytes_in_use()
+        dropped = [*_drop_errors(shell), *_drop_history(shell, outputs)]
+        at_once = max(before - bytes_in_use(), 0)
+        later = reclaim()
+        freed = Reclaimed(at_once + later.freed_bytes, {"history": at_once, **later.stages})
+        print(f"Dropped {', '.join(dropped) or 'nothing'}; {freed}.")
 
     shell.register_magic_function(memreport, magic_name="memreport")
     shell.register_magic_function(reclaim_magic, magic_name="reclaim")
@@ -42,28 +46,21 @@ def _drop_errors(shell: Any) -> list[str]:
     return ["the stored traceback"] if stored else []
 
 
-def _holds_tensors(shell: Any, value: Any) -> bool:
-    torch = loaded_torch()
-    if torch is None:
-        return False
-    walk = Walk(torch)
-    walk.fence_off([shell, shell.user_ns, *map(instance_dict, list(sys.modules.values()))])
-    with private.no_torch_functions():
-        walk.visit([Root("", value, "history")])
-    return bool(walk.finish())
+def _outputs_with_memory() -> set[str]:
+    """The names in the history that any row's cure asks to drop."""
+    accounts = take_census(with_arrays=True).accounts
+    return {spell_path(x.path) for one in accounts for x in one.holders() if x.kind == "history"}
 
 
-def _drop_history(shell: Any) -> list[str]:
+def _drop_history(shell: Any, names: set[str]) -> list[str]:
     outputs = shell.user_ns.get("_oh", {})
-    numbers = [number for number, value in outputs.items() if _holds_tensors(shell, value)]
+    numbers = [number for number in outputs if f"Out[{number}]" in names]
     for number in numbers:
         del outputs[number]
-    for name, value in list(shell.user_ns_hidden.items()):
-        if HISTORY_NAME.fullmatch(name) and _holds_tensors(shell, value):
-            if name in shell.user_ns and is_history(shell, name, shell.user_ns[name]):
-                del shell.user_ns[name]
-            del shell.user_ns_hidden[name]
-    for name in ("_", "__", "___"):
-        if _holds_tensors(shell, getattr(shell.displayhook, name)):
-            setattr(shell.displayhook, name, "")
+    for name in names & shell.user_ns_hidden.keys():
+        if name in shell.user_ns and is_history(shell, name, shell.user_ns[name]):
+            del shell.user_ns[name]
+        del shell.user_ns_hidden[name]
+    for name in names.intersection(RECENT_OUTPUTS):
+        setattr(shell.displayhook, name, "")
     return [f"Out[{number}]" for number in numbers]

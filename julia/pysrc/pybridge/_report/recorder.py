@@ -27,7 +27,7 @@ class Recorder:
     Attributes:
         memory: For each series, such as ``"host resident"``, its bytes by step.
         collections: The steps that had a ``"julia"`` collection of any kind, a ``"julia_full"``
-            one that the bridge asked for, or a ``"python_full"`` one.
+            one that pybridge asked for, or a ``"python_full"`` one.
     """
 
     __module__ = "pybridge"
@@ -40,6 +40,7 @@ class Recorder:
         self._counts = _collections()
 
     def step(self) -> None:
+        """Record the memory now, and any collection since the last step."""
         self._steps += 1
         values = {"host resident": readings.resident_bytes()}
         for index, (allocated, reserved) in readings.device_use().items():

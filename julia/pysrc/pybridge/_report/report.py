@@ -6,32 +6,52 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pybridge._report.census import Account, take_census
+from pybridge._report.cures import cure
 from pybridge._report.devices import DeviceUse, device_uses
 from pybridge._report.owners import spell_path
+from pybridge._report.references import References
 
 
 class Holder(NamedTuple):
-    """A name, and the bytes charged to it. Each byte is charged to one holder."""
+    """A row of the report. Doing what its cure says frees its bytes. No byte is in two rows.
+
+    Attributes:
+        name: The variable, or the part of one, with the shortest path to the memory.
+        device: Where the memory is.
+        nbytes: How much the cure frees, at least.
+        graph_bytes: The part that autograd graphs keep, with their own nodes.
+        base_bytes: The part that views keep alive and do not use.
+        largest: The tensor within that keeps the most.
+        also_held_by: Every other holder that must let go. Those that hold the most are first.
+        made_at: While tracing, the line where Julia took it.
+        cure: The steps that free it, in order.
+    """
 
     name: str
     device: str
     nbytes: int
-    graph_bytes: int  # the part that autograd graphs keep
-    base_bytes: int  # the part that views pin and do not use
-    largest: str  # the tensor within that pins the most
+    graph_bytes: int
+    base_bytes: int
+    largest: str
     also_held_by: tuple[str, ...]
-    made_at: str | None  # for Julia's holds, while tracing
+    made_at: str | None
     cure: str
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Numbers and names only, so it pins nothing. It prints as a table."""
+    """What `report` gives. It prints as a table, and has only numbers and names.
+
+    Attributes:
+        devices: A `DeviceUse` for the CPU, and for each device in use.
+        holders: A `Holder` for each row, the largest first.
+    """
 
     devices: tuple[DeviceUse, ...]
-    holders: tuple[Holder, ...]  # largest first
+    holders: tuple[Holder, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """The same data in dicts and lists, which JSON can store."""
         return {
             "devices": [device._asdict() for device in self.devices],
             "holders": [holder._asdict() for holder in self.holders],
@@ -51,26 +71,25 @@ def _display() -> Any:
     return importlib.import_module("pybridge._report.display")  # late, since it imports rich
 
 
-def _holder(account: Account) -> Holder:
+def _holder(account: Account, references: References) -> Holder:
     owner = account.owner
     name = spell_path(owner.path)
-    base_bytes = max(account.base_bytes, 0)
-    cure = owner.cure(
-        pins_graphs=account.graph_bytes > account.nbytes / 4,
-        pins_bases=base_bytes > account.nbytes / 2,
-    )
+    holders = sorted(references.needed(account.holders()), key=lambda x: x.serial != owner.serial)
+    others = dict.fromkeys(spell_path(x.path) for x in holders if x.serial != owner.serial)
+    others.pop(name, None)
     _, largest = max(account.by_path.values(), key=lambda entry: entry[0])
-    others = dict.fromkeys(spell_path(other.path) for other in owner.others)
+    pins_graphs = account.graph_bytes > account.nbytes / 4
+    pins_bases = account.base_bytes > account.nbytes / 2
     return Holder(
         name,
         account.device,
         account.nbytes,
         account.graph_bytes,
-        base_bytes,
+        account.base_bytes,
         name if owner.kind in ("outside", "garbage", "uncollected") else spell_path(largest),
-        tuple(other for other in others if other != name),
+        tuple(others),
         owner.made_at,
-        cure,
+        cure(owner, holders, pins_graphs=pins_graphs, pins_bases=pins_bases),
     )
 
 
@@ -88,7 +107,7 @@ def _unfound(devices: list[DeviceUse], holders: list[Holder]) -> list[Holder]:
 def report() -> Report:
     """Say how much memory each device has in use, who holds it, and what frees it.
 
-    It frees nothing, pins nothing, and starts neither Julia nor a device.
+    It frees nothing, keeps nothing alive, and starts neither Julia nor a device.
     """
     return take_report(with_arrays=True)
 
@@ -99,7 +118,7 @@ def take_report(*, with_arrays: bool) -> Report:
     try:
         census = take_census(with_arrays=with_arrays)
         devices = device_uses(census)
-        holders = list(map(_holder, census.accounts))
+        holders = [_holder(account, census.references) for account in census.accounts]
         holders += _unfound(devices, holders)
         return Report(tuple(devices), tuple(sorted(holders, key=lambda holder: -holder.nbytes)))
     finally:

@@ -14,12 +14,14 @@ from pybridge import _torch_private as private
 from pybridge._memory import idle_rings
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.julia import Julia
-from pybridge._report.owners import Kind
-from pybridge._report.strays import ancestry, references_from_outside
+from pybridge._report.owners import GRADIENT, Kind
+from pybridge._report.references import References
+from pybridge._report.strays import ancestry, references_from_outside, untracked_holders
 from pybridge._report.walk import Found, Root, Walk
 
 STORED_ERRORS = ("last_traceback", "last_exc", "last_value")
 HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
+RECENT_OUTPUTS = ("_", "__", "___")
 UNCOLLECTED = "Julia's garbage"
 
 
@@ -55,28 +57,45 @@ def _locals(frames: list[types.FrameType]) -> Iterator[Root]:
 
 
 def _shell_roots(shell: Any) -> Iterator[Root]:
+    """All that `%reclaim` drops."""
     for number, value in list(shell.user_ns.get("_oh", {}).items()):
         yield Root(f"Out[{number}]", value, "history")
-    for name, value in list(shell.user_ns.items()):
-        if is_history(shell, name, value):
+    for name, value in list(shell.user_ns_hidden.items()):
+        if HISTORY_NAME.fullmatch(name):
             yield Root(name, value, "history")
+    yield from (Root(x, getattr(shell.displayhook, x), "history") for x in RECENT_OUTPUTS)
+    yield from (Root(f"sys.{x}", getattr(sys, x, None), "history") for x in STORED_ERRORS)
+    for value in (shell.last_execution_result, getattr(shell.InteractiveTB, "tb", None)):
+        yield Root("the last cell's result", value, "history")
 
 
-def _other_modules(within: Container[int]) -> Iterator[Root]:
-    for module_name, module in list(sys.modules.items()):
-        for name, value in list(instance_dict(module).items()):
-            if id(value) in within:
-                yield Root(f"{module_name}.{name}", value)
+def _other_modules(
+    frames: list[types.FrameType], main: dict[str, Any], within: Container[int]
+) -> Iterator[Root]:
+    namespaces = {id(f.f_globals): (f.f_globals.get("__name__"), f.f_globals) for f in frames}
+    for module_name, module in reversed(list(sys.modules.items())):  # one may have two names
+        namespaces[id(instance_dict(module))] = module_name, instance_dict(module)
+    for prefix, namespace in namespaces.values():
+        for name, value in list(namespace.items()) if namespace is not main else ():
+            is_stored_error = prefix == "sys" and name in STORED_ERRORS
+            if id(value) in within and not is_stored_error and value is not idle_rings:
+                is_ours = str(prefix).startswith("pybridge.")
+                yield Root(f"{prefix}.{name}", value, "ours" if is_ours else "variable")
 
 
-def _classes(within: Container[int]) -> Iterator[Root]:
+def _members(cls: type) -> dict[str, Any]:
+    [members] = gc.get_referents(type.__dict__["__dict__"].__get__(cls))
+    return members  # type: ignore[no-any-return]
+
+
+def _classes(classes: list[type], within: Container[int]) -> Iterator[Root]:
     """Classes' attributes, such as a cached method."""
-    for cls in [x for x in gc.get_objects() if issubclass(type(x), type)]:
-        members = type.__dict__["__dict__"].__get__(cls)
-        for attribute, item in list(members.items()):
+    for cls in classes:
+        for attribute, item in list(_members(cls).items()):
             if id(item) in within:
-                name = f"{members.get('__module__')}.{type.__dict__['__qualname__'].__get__(cls)}"
-                yield Root(f"{name.removeprefix('__main__.')}.{attribute}", item)
+                name = type.__dict__["__qualname__"].__get__(cls)
+                name = f"{_members(cls).get('__module__')}.{name}".removeprefix("__main__.")
+                yield Root(f"{name}.{attribute}", item)
 
 
 def _in_julia(julia: Julia, *kinds: Kind) -> Iterator[Root]:
@@ -94,6 +113,9 @@ def _from_outside(torch: Any, julia: Julia, value: Any, references: int) -> Root
     is_table = kind in (dict, collections.OrderedDict) and value
     if is_table and all(type(key) is int and callable(x) for key, x in value.items()):
         return Root("a hook on a grad_fn", value, "node hook")
+    is_leaf = issubclass(kind, torch.Tensor) and value.is_leaf
+    if is_leaf and value.grad is not None and value.grad.grad_fn is not None:
+        return Root(GRADIENT, value, "gradient")
     count = private.tensor_users if issubclass(kind, torch.Tensor) else None
     in_torch = count is not None and count(value) > 1  # which takes one
     if julia.has_wrappers and references > in_torch:
@@ -101,18 +123,32 @@ def _from_outside(torch: Any, julia: Julia, value: Any, references: int) -> Root
     return Root("a reference from outside Python", value, "outside")
 
 
+def _is_held_by_what_was_seen(value: Any, walk: Walk) -> bool:
+    """A running function's variable, or a checkpoint's packing hook, which its graph hides."""
+    if type(value) is types.FunctionType:
+        return any(map(walk.has_seen, value.__closure__ or ()))
+    return type(value) is types.CellType
+
+
 def _visit_nameless(
     walk: Walk, torch: Any, julia: Julia, strays: dict[int, Any], outside: dict[int, int]
 ) -> None:
     walk.visit(_in_julia(julia, "queued", "uncollected"))
     walk.visit_graphs()
-    left = {key: x for key, x in strays.items() if not walk.has_seen(x)}
+    # A storage's own tensors keep its Python object, so that says nothing about who holds it.
+    left = {
+        key: x
+        for key, x in strays.items()
+        if not walk.has_seen(x) and type(x) is not torch.UntypedStorage
+    }
     tensors = [x for x in left.values() if issubclass(type(x), torch.Tensor)]
     # What a graph keeps seems to be held from outside, so whoever holds the graph goes first.
     in_graphs = walk.kept_by_graphs_of(tensors) if tensors else set()
     for keys in (left.keys() - in_graphs, left.keys() & in_graphs):
         roots = [
-            _from_outside(torch, julia, left[key], outside[key]) for key in keys & outside.keys()
+            _from_outside(torch, julia, left[key], outside[key])
+            for key in keys & outside.keys()
+            if not _is_held_by_what_was_seen(left[key], walk)
         ]
         for batch in (
             [root for root in roots if root.kind != "outside"],
@@ -123,50 +159,75 @@ def _visit_nameless(
             walk.visit_graphs()
 
 
-def walk_everything(torch: Any, julia: Julia) -> list[Found]:
+def walk_everything(torch: Any, julia: Julia, references: References) -> list[Found]:
     frames = _frames()
-    found = _walk_from(frames, torch, julia)
+    found = _walk_from(frames, torch, julia, references)
     # While the search held a frame's copy of its variables, `frame_locals` could not empty it.
     for frame in frames:
         frame_locals(frame)
     return found
 
 
-def _walk_from(frames: list[types.FrameType], torch: Any, julia: Julia) -> list[Found]:
-    walk, shell = Walk(torch, julia), running_shell()
+def _walk_from(
+    frames: list[types.FrameType], torch: Any, julia: Julia, references: References
+) -> list[Found]:
+    heap = gc.get_objects()  # first, so that it has none of the walk's own objects
+    walk, shell = Walk(torch, julia, references), running_shell()
     namespace = shell.user_ns if shell else instance_dict(sys.modules.get("__main__"))
     hidden = shell.user_ns_hidden if shell else {}
+    classes = [x for x in heap if issubclass(type(x), type)]
     # Each of these leads everywhere, under a name that would tell the user nothing.
     walk.fence_off([shell, hidden, julia, julia.holds, *julia.holds])
     walk.fence_off([*frames, *(frame.f_globals for frame in frames)])
-    walk.fence_off([instance_dict(shell), namespace])
+    walk.fence_off([instance_dict(shell), namespace, *map(_members, classes)])
     walk.fence_off(map(instance_dict, list(sys.modules.values())))
+    if shell:
+        walk.fence_off([namespace.get("_oh"), shell.displayhook, instance_dict(shell.displayhook)])
+        walk.fence_off([shell.InteractiveTB, instance_dict(shell.InteractiveTB)])
 
     variables = [
         Root(name, value)
         for name, value in list(namespace.items())
         if not (name in hidden and hidden[name] is value)
     ]
+    errors = (Root(f"sys.{x}", getattr(sys, x, None), "traceback") for x in STORED_ERRORS)
     walk.visit([*variables, *_locals(frames[:1])])
-    walk.visit(_shell_roots(shell) if shell else ())
-    walk.visit(Root(f"sys.{x}", getattr(sys, x, None), "traceback") for x in STORED_ERRORS)
+    walk.visit(_shell_roots(shell) if shell else errors)
     walk.visit(_in_julia(julia, "global", "constant"))
     walk.visit([Root("pybridge's pinned buckets", idle_rings, "ring")])
 
-    strays = ancestry(
-        lambda x: not issubclass(type(x), julia.value_classes) or bool(julia.holds_in(x)),
-        (torch.Tensor, *julia.value_classes),
-        walk.has_seen,
-        [root.value for root in _locals(frames[1:])],
-    )
+    strays, within = _search(heap, walk, torch, julia, frames)
+    del heap
     outside = references_from_outside(strays)  # before the walk adds references of its own
-    if strays:
-        walk.visit(_locals(frames[1:]), strays)
-        walk.visit(_other_modules(strays), strays)
-        walk.visit(_classes(strays), strays)
-        walk.visit((Root(f"get_ipython().{k}", x) for k, x in instance_dict(shell).items()), strays)
-    walk.visit(_in_julia(julia, "running"), strays)
+    walk.visit(_locals(frames[1:]), within)
+    walk.visit(_other_modules(frames, namespace, within), within)
+    walk.visit(_classes(classes, within), within)
+    in_shell = (x for x in instance_dict(shell).items() if x[0] != "last_execution_result")
+    walk.visit((Root(f"get_ipython().{name}", x) for name, x in in_shell), within)
+    walk.visit(_in_julia(julia, "running"), within)
     walk.visit_graphs()
-    walk.visit(_in_julia(julia, "bridge"), strays)
+    walk.visit(_in_julia(julia, "bridge"), within)
     _visit_nameless(walk, torch, julia, strays, outside)
-    return walk.finish()
+    return walk.found()
+
+
+def _search(
+    heap: list[Any], walk: Walk, torch: Any, julia: Julia, frames: list[types.FrameType]
+) -> tuple[dict[int, Any], set[int]]:
+    """The objects that lead to memory and are not yet seen; and the ids of all that lead to it."""
+    kinds = set(map(type, heap))
+    wrappers = {kind for kind in kinds if issubclass(kind, julia.value_classes)}
+    kinds = wrappers | set(filter(walk.has_memory, kinds))
+    holders = walk.leading_to_memory()
+    holders += [
+        x
+        for x in heap
+        if type(x) in kinds and not walk.has_seen(x)
+        if type(x) not in wrappers or julia.holds_in(x)
+    ]
+    variables = [root.value for root in _locals(frames[1:])]
+    for module in list(sys.modules.values()):  # `gc.freeze` takes these out of the heap
+        variables += instance_dict(module).values()
+    holders += untracked_holders(heap, variables, set(map(id, holders)), torch.Tensor)
+    strays = ancestry(heap, holders, walk.has_seen)
+    return strays, {*strays, *map(id, holders)}
