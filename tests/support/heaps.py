@@ -193,7 +193,10 @@ def script(seed, *, julia):
 
 
 class _Totals(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f used g h".split()]
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h"]
+    ]
 
 
 def allocated():
