@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pybridge._governor.budget import format_bytes
 
-_MOST_HOLDERS, _MOST_OTHERS, _LONGEST_CURE = 12, 4, 500
+_MOST_HOLDERS, _LONGEST_CURE = 12, 500
 Grid = tuple[tuple[str, ...], list[tuple[str, ...]]]  # headings and rows
 _TEXT_COLUMNS = ("device", "holder", "cure")
 
@@ -26,9 +26,6 @@ def _describe(holder: Any) -> str:
         lines.append(f"  {format_bytes(holder.base_bytes)} pinned by views")
     if holder.largest != holder.name:
         lines.append(f"  largest: {holder.largest}")
-    if holder.also_held_by:
-        named, more = holder.also_held_by[:_MOST_OTHERS], holder.also_held_by[_MOST_OTHERS:]
-        lines.append(f"  also held by {', '.join(named)}" + f" and {len(more)} more" * bool(more))
     if holder.made_at:
         lines.append(f"  made at {holder.made_at}")
     return "\n".join(lines)
@@ -46,9 +43,8 @@ def _grids(report: Any) -> list[Grid]:
         if use.other_processes is not None:
             rest += f"\n({format_bytes(use.other_processes)} other processes)"
         devices.append((use.device, *sizes, rest))
-    shown = [
-        h for h in report.holders[:_MOST_HOLDERS] if h.nbytes >= report.holders[0].nbytes / 1e4
-    ]
+    least = min(2**10, sum(holder.nbytes for holder in report.holders) / 1000)
+    shown = [holder for holder in report.holders[:_MOST_HOLDERS] if holder.nbytes >= least]
     more = report.holders[len(shown) :]
     holders: list[tuple[str, ...]] = [
         (_describe(h), h.device, format_bytes(h.nbytes), _shortened(h.cure)) for h in shown
