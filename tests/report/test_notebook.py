@@ -66,6 +66,8 @@ def test_a_failed_or_interrupted_cell_is_named_and_freed_in_one_step(notebook, e
     notebook.run(cell, status="error", interrupt_on="waiting")
     shown = notebook.run("%memreport")
     assert "sys.last_traceback" in shown and "16.0 MiB" in shown and "<table>" in shown
+    cure = notebook.run("print(pybridge.report().holders[0].cure)")
+    assert cure == "run %reclaim; then call reclaim()\n"
     assert "Dropped the stored traceback; freed 1" in notebook.run("%reclaim")
     assert notebook.in_use() == 0
 

@@ -65,7 +65,8 @@ def _shell_roots(shell: Any) -> Iterator[Root]:
             yield Root(name, value, "history")
     yield from (Root(x, getattr(shell.displayhook, x), "history") for x in RECENT_OUTPUTS)
     yield from (Root(f"sys.{x}", getattr(sys, x, None), "history") for x in STORED_ERRORS)
-    for value in (shell.last_execution_result, getattr(shell.InteractiveTB, "tb", None)):
+    results = instance_dict(shell.last_execution_result).values()
+    for value in (*results, getattr(shell.InteractiveTB, "tb", None)):
         yield Root("the last cell's result", value, "history")
 
 
@@ -182,8 +183,8 @@ def _walk_from(
     walk.fence_off([instance_dict(shell), namespace, *map(_members, classes)])
     walk.fence_off(map(instance_dict, list(sys.modules.values())))
     if shell:
-        walk.fence_off([namespace.get("_oh"), shell.displayhook, instance_dict(shell.displayhook)])
-        walk.fence_off([shell.InteractiveTB, instance_dict(shell.InteractiveTB)])
+        keepers = (shell.displayhook, shell.InteractiveTB, shell.last_execution_result)
+        walk.fence_off([namespace.get("_oh"), *keepers, *map(instance_dict, keepers)])
 
     variables = [
         Root(name, value)
@@ -202,8 +203,7 @@ def _walk_from(
     walk.visit(_locals(frames[1:]), within)
     walk.visit(_other_modules(frames, namespace, within), within)
     walk.visit(_classes(classes, within), within)
-    in_shell = (x for x in instance_dict(shell).items() if x[0] != "last_execution_result")
-    walk.visit((Root(f"get_ipython().{name}", x) for name, x in in_shell), within)
+    walk.visit((Root(f"get_ipython().{k}", x) for k, x in instance_dict(shell).items()), within)
     walk.visit(_in_julia(julia, "running"), within)
     walk.visit_graphs()
     walk.visit(_in_julia(julia, "bridge"), within)
