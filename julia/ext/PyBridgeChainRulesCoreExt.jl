@@ -2,7 +2,7 @@
 module PyBridgeChainRulesCoreExt
 
 using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, Tangent, ZeroTangent, unthunk
-using PyBridge: PyBridge, Object, Objective, TorchFunction
+using PyBridge: PyBridge, Object, Objective, TorchFunction, UnknownGradient
 
 PyBridge.plain_tangent(::AbstractZero) = nothing
 PyBridge.plain_tangent(thunk::ChainRulesCore.AbstractThunk) = PyBridge.plain_tangent(
@@ -20,6 +20,9 @@ function as_tangent(@nospecialize(x), @nospecialize(gradient))
     )
     return x isa Vector ? parts : Tangent{typeof(x), typeof(parts)}(parts)
 end
+
+# Rules project each number's gradient, also on the way to a constant such as `1 / sqrt(n)`.
+(::ChainRulesCore.ProjectTo{<:Number})(unknown::UnknownGradient) = unknown
 
 function ChainRulesCore.rrule(f::TorchFunction, args...; keywords...)
     pass = PyBridge.run_forward(f, args, values(keywords), true)

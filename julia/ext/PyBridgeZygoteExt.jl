@@ -4,7 +4,7 @@ of a `TorchFunction`: the gradients of keywords, and of dicts, which it keeps in
 """
 module PyBridgeZygoteExt
 
-using PyBridge: PyBridge, TorchFunction, is_nest, map_nest, part_for
+using PyBridge: PyBridge, TorchFunction, UnknownGradient, is_nest, map_nest, part_for
 using Zygote: Zygote, AContext, accum, grad_mut
 
 "The `gradient` of `x`, with that of each dict in it added to the context's, and replaced by that."
@@ -46,6 +46,13 @@ function Zygote._pullback(
         return (nothing, named, nothing, recorded(context, args, of_args)...)
     end
     return pass.result, back
+end
+
+# `Zygote.gradient` projects its results last of all, so this is where one has been asked for.
+Zygote._project(::Number, unknown::UnknownGradient) = PyBridge.refuse_unknown(unknown)
+
+function Zygote._project(::AbstractArray, unknown::AbstractArray{UnknownGradient})
+    return isempty(unknown) ? nothing : PyBridge.refuse_unknown(reduce(+, unknown))
 end
 
 # Or Zygote would keep the gradient of `out[:logits]` apart from that of `out["logits"]`.

@@ -91,6 +91,7 @@ include("arrays/algebra.jl")
 include("arrays/matrices.jl")
 include("arrays/in_place.jl")
 include("arrays/rehearsal.jl")
+include("arrays/hints.jl")
 
 include("governor/reclaim.jl")
 include("governor/out_of_memory.jl")
@@ -113,11 +114,16 @@ include("training/device_step.jl")
 
 include("autodiff/nested.jl")
 include("autodiff/pullback.jl")
+include("autodiff/unknown_gradient.jl")
 include("autodiff/torch_function.jl")
 include("autodiff/layer.jl")
 
 include("precompile.jl")
 
-__init__() = trace!(get(ENV, "PYBRIDGE_TRACE", "") ∉ ("", "0"))
+function __init__()
+    register_error_hint(hint_at_copies, MethodError)
+    register_error_hint(hint_at_copy, TypeError)
+    return trace!(get(ENV, "PYBRIDGE_TRACE", "") ∉ ("", "0"))
+end
 
 end

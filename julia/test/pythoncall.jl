@@ -81,6 +81,15 @@
         @test pyconvert(Int, pybuiltins.int("3")) == 3
     end
 
+    @testset "PythonCall's calls take the GIL back under nogil" begin
+        total = PyBridge.nogil() do n
+            @test !PyBridge.has_gil()
+            @test_throws PyException pybuiltins.int("x")
+            sum(i -> pyconvert(Int, pytorch.ones(2).sum().long().item() + 1000i), 1:n)
+        end
+        @test total(100) == 200 + 1000 * 5050
+    end
+
     @testset "govern! hooks PythonCall, and is undone" begin
         table() = [
             getfield(PythonCall.C.POINTERS, i)

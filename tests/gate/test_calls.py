@@ -4,6 +4,7 @@ import collections
 import pickle
 import threading
 import traceback
+import types
 
 import numpy
 import pytest
@@ -37,6 +38,37 @@ def test_plain_values_round_trip(value, julia_type):
 
 def test_numpy_scalars_are_numbers():
     assert seval("+")(numpy.float32(0.5), numpy.int8(2), numpy.True_) == 3.5
+
+
+NUMPY_SCALARS = [
+    (numpy.float16(0.1), "Float16(0.1)"),
+    (numpy.float32(0.1), "0.1f0"),
+    (numpy.float32("-inf"), "-Inf32"),
+    (numpy.float64(0.1), "0.1"),
+    *((numpy.dtype(f"int{n}").type(-(2 ** (n - 1))), f"typemin(Int{n})") for n in (8, 16, 32, 64)),
+    *((numpy.dtype(f"uint{n}").type(2**n - 1), f"typemax(UInt{n})") for n in (8, 16, 32, 64)),
+    (numpy.longlong(3), "3"),
+    (numpy.True_, "true"),
+    (numpy.complex64(0.1 - 2j), "0.1f0 - 2f0im"),
+    (numpy.complex128(0.1 - 2j), "0.1 - 2.0im"),
+]
+
+
+@pytest.mark.parametrize(("scalar", "expected"), NUMPY_SCALARS)
+def test_a_numpy_scalar_keeps_its_type_by_every_way_in(scalar, expected):
+    ways = seval(f"""(x, (inner,), table, get, array; named) -> map(y -> y === {expected}, (
+        x, inner, table["a"][1], named, get(), get(2)[2], first(array.flat), array.flat[0]))""")
+    holder = types.SimpleNamespace(flat=[scalar])
+
+    def get(count=0):
+        return (scalar,) * count or scalar
+
+    assert ways(scalar, (scalar,), {"a": [scalar]}, get, holder, named=scalar) == (True,) * 8
+
+
+@pytest.mark.parametrize("scalar", [numpy.longdouble(1) / 3, numpy.timedelta64(3, "ns")])
+def test_a_numpy_scalar_that_julia_has_no_type_for_stays_itself(scalar):
+    assert seval("identity")(scalar) is scalar
 
 
 def test_symbols_and_named_tuples_round_trip():

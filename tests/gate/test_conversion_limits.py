@@ -6,7 +6,7 @@ import sys
 import numpy
 import pytest
 import torch
-from children import run_warm
+from children import run_julia, run_warm
 from fixtures import linear_model
 
 import pybridge
@@ -133,6 +133,22 @@ def test_memory_that_is_lent_on_or_pinned_is_not_moved():
     with pytest.raises(RuntimeError, match="Share a clone"):
         pybridge.nogil(seval("(x, f) -> f()"))(tensor, tensor.share_memory_)
     assert tensor.share_memory_().is_shared()
+
+
+@pytest.mark.slow
+def test_with_no_python_half_borrowed_memory_is_not_moved():
+    code = """
+    using PyBridge
+    t = PyBridge.pyimport("torch").ones(1000)
+    h = borrow(t)
+    try t.share_memory_() catch err; println(err.message) end
+    println(sum(h))
+    release!(h)
+    println(t.share_memory_().is_shared())
+    """
+    # With the governor off, nothing connects the halves, as in a Python that has only torch.
+    refusal, *rest = run_julia("-e", code, env={"PYBRIDGE_GOVERNOR": "off"}).stdout.splitlines()
+    assert "share a clone()" in refusal and rest == ["1000.0", "true"]
 
 
 def test_a_move_of_an_objectives_parameters_is_refused_and_leaves_it_working():

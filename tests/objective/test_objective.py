@@ -168,7 +168,6 @@ def swap(model):
         swap,
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*is in shared memory")
 def test_broken_aliasing_is_repaired(disturb, staged):
     model, reference = small(), small()
     objective = Objective(model, loss, staged=staged)

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -296,12 +298,48 @@ def test_separate_parts_of_one_storage_are_no_tie():
     assert Objective(model, loss).parameters.tolist() == [0, 1, 2]
 
 
-def test_sharing_the_model_of_an_open_objective_is_warned_of():
-    model = line()
-    objective = Objective(model, loss)
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_model_that_is_shared_while_its_objective_is_open_trains_in_shared_memory(staged):
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.ones_(model.weight)
+    objective = Objective(model, lambda model: model.weight.square().sum(), staged=staged)
+    descend = seval("obj -> (obj.parameters .-= 0.25f0 .* obj.gradient; nothing)")
     model.share_memory()
-    with pytest.warns(RuntimeWarning, match="shared memory"):
-        objective()
+    theirs = model.weight.detach().numpy()  # which, like another process, cannot follow a move
+    assert objective() == 2
+    descend(objective)
+    assert theirs.tolist() == [[0.5, 0.5]]
+    theirs[0, 0] = 4
+    assert objective() == 16.25
+    descend(objective)
+    objective.parameters[1] += 1
+    assert theirs.tolist() == [[2, 1.25]]
+    objective.close()
+    assert model.weight.is_shared() and model.weight.tolist() == [[2, 1.25]]
+
+
+def test_a_write_to_a_borrowed_weight_is_caught_while_another_thread_computes_too():
+    first, second = line(1.0), line(1.0)
+    meeting = threading.Barrier(2, timeout=60)
+
+    def written(model):
+        value = model.weight.square().sum()
+        meeting.wait()
+        seval("w -> (w[1] += 1; nothing)")(model.weight)
+        meeting.wait()
+        return value
+
+    def later(model):
+        meeting.wait()
+        meeting.wait()
+        return loss(model)
+
+    objectives = Objective(first, written), Objective(second, later)
+    with ThreadPoolExecutor(2) as pool:
+        spoilt, sound = map(pool.submit, objectives)
+        assert sound.result() == 0
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            spoilt.result()
 
 
 def test_a_freed_weight_is_refused():

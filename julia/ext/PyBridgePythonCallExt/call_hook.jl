@@ -5,13 +5,21 @@
 # collect meanwhile. So is `Py_IncRef`, the only one on juliacall's way back to Python. Under `govern!`,
 # those that can allocate also run the pressure check first. torch's module hooks would miss
 # functional code and break `torch.compile`, and a watchdog thread would miss loops that stay in C.
+# Under `nogil`, every wrapper takes the GIL back for its call, which would otherwise crash.
 
 may_wait((name, _)) = name === :Py_IncRef || !PyBridge.CPython.keeps_gil(name)
+needs_gil((name, _)) = !occursin(
+    r"GILState|Thread|IsSubtype|^Py_(?!(Inc|Dec)Ref)",
+    String(name),
+)
 
 # A PythonCall without the table still loads, and fails the self-test.
 const HAS_TABLE = all(name -> isdefined(PythonCall.C, name), (:CAPI_FUNC_SIGS, :POINTERS))
 const SIGNATURES = HAS_TABLE ?
-    sort!(filter(may_wait, collect(PythonCall.C.CAPI_FUNC_SIGS)); by = first) :
+    sort!(
+        filter(x -> may_wait(x) || needs_gil(x), collect(PythonCall.C.CAPI_FUNC_SIGS));
+        by = first,
+    ) :
     []
 const ORIGINALS = fill(C_NULL, length(SIGNATURES))
 const ALLOCATING = r"^PyObject_(Call|GetItem)|^PyIter_Next|^PyNumber_(?!InPlace|Long|Float|Index)"
@@ -23,8 +31,11 @@ function before_python()
     return PyBridge.before_python()
 end
 
+has_lent_gil() = !PyBridge.has_gil() && PyBridge.can_enter()
+
 let marking = Expr(:block), checking = Expr(:block)
-    for (index, (name, (types, result))) in enumerate(SIGNATURES)
+    for (index, signature) in enumerate(SIGNATURES)
+        name, (types, result) = signature
         args = [Symbol(:arg, i) for i in eachindex(types)]
         marked, checked = Symbol(:marked_, name), Symbol(:checked_, name)
         install(f) = :(
@@ -32,6 +43,10 @@ let marking = Expr(:block), checking = Expr(:block)
         )
         original = :(ccall(ORIGINALS[$index], $result, ($(types...),), $(args...)))
         @eval function $marked($(args...))
+            if $(needs_gil(signature)) && has_lent_gil()
+                return PyBridge.guarded(() -> $marked($(args...)))::$result
+            end
+            $(may_wait(signature)) || return $original
             $(occursin(r"Err_|GILState|Thread", String(name))) || before_python()
             return PyBridge.Runtime.@outside $original
         end

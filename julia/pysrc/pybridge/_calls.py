@@ -40,8 +40,8 @@ def include(path: str | os.PathLike[str]) -> Any:
 def nogil(f: Any) -> Any:
     """A callable that runs the Julia function `f` while Python's other threads run.
 
-    Its arguments' memory stays valid until it returns. It may call Python through pybridge, which
-    takes the GIL back for that call, but through PythonCall only inside ``PythonCall.GIL.@lock``.
+    Its arguments' memory stays valid until it returns. It may call Python through pybridge or
+    PythonCall, which take the GIL back for that call, but not through PyCall.
     """
     if not callable(f):
         raise TypeError(f"nogil takes a Julia function, not a {type(f).__name__}. Use seval.")

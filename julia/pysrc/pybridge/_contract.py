@@ -32,6 +32,7 @@ PYTHON_SERVES = {
     "_report.leaks": "LeakCheck leak_complaint=LeakCheck.complaint",
     "_release": "release",
     "_recovery": "is_out_of_memory holders",
+    "_autograd.outside": "start_watch=OutsideTensors.start",
     "_autograd.tape": """Runner module_weights=Runner.weights module_buffers=Runner.buffers
         is_training=Runner.is_training load_weights=Runner.load run_forward=Runner.run
         weight_names=Runner.weight_names run_backward=Tape.backward""",

@@ -32,6 +32,7 @@ NEEDED = {
     "SavedTensor": "torch._C:_autograd.SavedTensor",
     "is_transformed": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "untransformed": "torch._C:_functorch.get_unwrapped",
+    "nodes_made": "torch._C:_autograd._get_sequence_nr",  # so far, by this thread
     "CompileError": "torch._dynamo.exc:TorchDynamoException",
     "inductor": "torch._inductor:compile",
     "weight_norm": "torch:_weight_norm",

@@ -69,6 +69,7 @@ using Core:
     TypeName,
     Typeof,
     kwcall
+using Base.Experimental: register_error_hint
 using Base.GC: enable_finalizers, in_finalizer
 using Base.Broadcast: check_broadcast_axes
 using LinearAlgebra: AdjOrTrans, StructuredMatrixStyle
@@ -81,6 +82,9 @@ import Serialization: should_send_whole_type
 buffer(array::Array) = @static VERSION >= v"1.11" ? array.ref.mem : array
 
 waits_for(task::Task, other::Task) = task.queue === other.donenotify.waitq
+
+"The type `T` with `f` of each of its parameters."
+with_parameters(f, T::DataType) = T.name.wrapper{map(f, collect(T.parameters))...}
 
 isprecompiling() = ccall(:jl_generating_output, Cint, ()) == 1
 

@@ -26,13 +26,17 @@ function automatic_pullback(f, args::Tuple, keywords::NamedTuple)
 end
 
 """
-The function `(recording, args, keywords) -> (outline, arrays, backward)` that torch's forward pass
-calls. The outline is the result with each array's position in its place.
+The function `(recording, watch, args, keywords) -> (outline, arrays, backward)` that torch's forward
+pass calls. The outline is the result with each array's position in its place. `watch` is `nothing`, or an
+`OutsideTensors` of `pybridge/_autograd/outside.py`, which is started only now so that it does not slow
+the borrowing of the arguments.
 """
 function forward_for_torch(@nospecialize(given), @nospecialize(given_pullback))
     f, pullback = julia_value(given, "f"), julia_value(given_pullback, "the pullback")
-    return function (recording::Bool, args::Tuple, named::Dict)
+    return function (recording::Bool, watch, args::Tuple, named::Dict)
         keywords = as_keywords(named)
+        watch === nothing ||
+            ask(:start_watch, watch, kept_tensors(f, args, named); quiet = true)
         y, back = recording && pullback === nothing ?
             automatic_pullback(f, args, keywords) :
             (f(args...; keywords...), pullback)
@@ -46,6 +50,13 @@ function forward_for_torch(@nospecialize(given), @nospecialize(given_pullback))
             arrays,
             recording ? backward_for_torch(back, outline, scalars) : nothing
     end
+end
+
+"The tensors with a graph that `roots` have handles on. This call's own arguments come detached."
+function kept_tensors(@nospecialize(roots...))
+    LEDGER.with_origin == 0 && return ()
+    handles = reachable(x -> x isa Handle, roots)
+    return Any[InBatch(h) for h in handles if h.lease.live && has_origin(h.lease)]
 end
 
 function as_output(@nospecialize(y))

@@ -12,6 +12,9 @@ Arguments are arrays and plain values, alone or in tuples, vectors and dicts. Ea
 comes as an array of Julia's own, or as a number if its rank is 0. Tuples and lists come as tuples, dicts
 as dicts, and a dataclass, such as a transformer's output, as a dict that also has properties.
 
+Keywords have gradients under Zygote. But a float keyword stays a Python float, as torch needs for an option
+such as `eps`, so asking for its gradient is an error: to get one, pass `fill(a)`.
+
 torch's graph is freed when the pullback has run, or when the scope of the call ends. To run a
 pullback more than once, as a Jacobian does, set `retain_graph`.
 """
@@ -223,6 +226,11 @@ function run_backward(f::TorchFunction, pass::Pass, @nospecialize(seed))
         end
     finally
         f.retain_graph || release!(tape)
+    end
+    for (name, positions) in last(pass.of_inputs)
+        map_leaves(positions) do i
+            inputs[i + 1] isa IEEEFloat && (found[i + 1] = UnknownGradient(Symbol(name)))
+        end
     end
     of_args, of_keywords = map_leaves(i -> found[i + 1], pass.of_inputs)
     weights === nothing && return of_args, as_keywords(of_keywords)

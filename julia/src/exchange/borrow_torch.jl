@@ -24,7 +24,8 @@ function torch_exchange_api()
     known = TORCH_API[]
     known === missing || return known
     api = consume(DLPack.exchange_api, call(:torch_exchange_api))
-    TORCH[] = consume(names -> TorchNames(map_items(incref, names)...), call(:torch_names))
+    names = call(:torch_names, CPython.field_address(LEDGER, :borrowed))
+    TORCH[] = consume(names -> TorchNames(map_items(incref, names)...), names)
     TORCH_API[] = api
     return api
 end
@@ -120,8 +121,14 @@ function borrow_quickly(tensor::PyPtr, scope::Scope, note_origin::Bool = false)
     track!(lease, checked(CPython.PyObject_CallOneArg(TORCH[].detach, tensor)))
     taken, lease.tensor = lease.tensor, DLPack.ENDED_EXPORT
     DLPack.delete(taken)
-    note_origin && (lease.origin = checked(CPython.PyWeakref_NewRef(tensor, NULL)))
+    note_origin && set_origin!(lease, tensor)
     return handle
+end
+
+function set_origin!(lease::Lease, tensor::PyPtr)
+    lease.origin = checked(CPython.PyWeakref_NewRef(tensor, NULL))
+    LEDGER.with_origin += 1
+    return nothing
 end
 
 is_tensor(ptr::PyPtr) = CPython.type_of(ptr) == TORCH[].Tensor
@@ -133,10 +140,7 @@ function borrow_argument(ptr::PyPtr)
     handle === nothing || return handle
     handle = borrow_from(ptr, scope)
     if consume(as_result, call(:has_graph, ptr))
-        first(reachable_leases(handle)).origin = checked(CPython.PyWeakref_NewRef(
-            ptr,
-            NULL,
-        ))
+        set_origin!(first(reachable_leases(handle)), ptr)
     end
     return handle
 end

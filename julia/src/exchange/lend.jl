@@ -131,7 +131,7 @@ end
 
 "`view`, with the autograd graph of the argument that `lease` was borrowed from."
 function with_graph(view::PyPtr, lease::Lease, is_whole::Bool)
-    lease.origin == NULL && return view
+    has_origin(lease) || return view
     return consume(x -> call(:with_graph, x, lease.origin, is_whole), view)
 end
 

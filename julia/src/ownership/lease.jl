@@ -123,9 +123,11 @@ function give_back!(lease::Lease)
     DLPack.delete(lease.tensor)
     CPython.Py_DecRef(lease.object)
     source == NULL || CPython.Py_DecRef(source)
-    lease.origin == NULL || CPython.Py_DecRef(lease.origin)
+    has_origin(lease) && (LEDGER.with_origin -= 1; CPython.Py_DecRef(lease.origin))
     return nothing
 end
+
+has_origin(lease::Lease) = lease.origin != NULL
 
 mutable struct DeferredLeases
     @atomic first::Union{Nothing, Lease}

@@ -5,6 +5,7 @@ Base.@kwdef mutable struct Ledger
     lent_bytes::Int = 0
     minor_collections::Int = 0
     full_collections::Int = 0
+    with_origin::Int = 0 # leases on tensors that came from Python with a graph
     ended::Int = 0 # leases and loans of every kind, by which `reclaim` sees its progress
 end
 

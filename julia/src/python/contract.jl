@@ -29,6 +29,7 @@ const PYTHON_SERVES = Symbol.(split(
     outline new_storage tensor_of on_host copy_into draw_into reduce_into multiply_into
     take_into put_into compute_into run_kernels sum_kernel reduce_kernel norm_kernels
     Runner weight_names module_weights module_buffers is_training load_weights run_forward run_backward
+    start_watch
     """,
 ))
 

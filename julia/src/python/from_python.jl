@@ -31,6 +31,29 @@ end
 "Stands for a Python object that has no plain Julia value."
 struct NotPlain end
 
+const NUMPY_GENERIC = Ref(NULL) # the class of all NumPy's scalars, once NumPy is imported
+
+function is_numpy_scalar(ptr::PyPtr)
+    if NUMPY_GENERIC[] == NULL
+        numpy = CPython.PyDict_GetItemString(CPython.PyImport_GetModuleDict(), "numpy")
+        numpy != NULL && CPython.hasattr(numpy, "generic") || return false
+        NUMPY_GENERIC[] = checked(attribute(numpy, :generic))
+    end
+    return isinstance(ptr, NUMPY_GENERIC[])
+end
+
+const NUMPY_TYPES = Dict{String, DataType}(
+    DLPack.name(DLPack.dtype_of(T)) => T
+    for T in uniontypes(Union{Bool, BitInteger, IEEEFloat, ComplexF32, ComplexF64})
+    if DLPack.dtype_of(T) !== nothing
+)
+
+"A number of the same type. One that Julia has no type for, such as a `longdouble`, is not plain."
+function as_numpy_scalar(ptr::PyPtr)
+    unboxed = consume(as_result, call(:unbox_numpy_scalar, ptr))
+    return unboxed === nothing ? NotPlain() : convert(NUMPY_TYPES[unboxed[1]], unboxed[2])
+end
+
 "The value of `None`, a bool, a number, a string, or what Julia itself sent."
 function as_scalar(ptr::PyPtr)
     ptr == py.None && return nothing
@@ -48,6 +71,7 @@ function as_scalar(ptr::PyPtr)
     type == HALF.JuliaSymbol && return Symbol(as_string(ptr))
     isinstance(ptr, py.str) && return as_string(ptr)
     type == HALF.JuliaValue && return as_julia_value(ptr)
+    is_numpy_scalar(ptr) && return as_numpy_scalar(ptr)
     if type == HALF.Operator
         parts = consume(as_result, call(:operator_parts, ptr))
         return as_operator(parts, Object(incref(ptr)))
@@ -145,8 +169,7 @@ function as_argument(ptr::PyPtr, nesting = nothing)
     if any(type -> isinstance(ptr, type), (py.tuple, py.list, py.dict))
         return once(inner -> as_container(ptr, inner), ptr, nesting)
     end
-    isproducer(ptr) && return borrow_argument(ptr)
-    return consume(as_result, call(:unbox_numpy_scalar, ptr))
+    return isproducer(ptr) ? borrow_argument(ptr) : Object(incref(ptr))
 end
 
 function as_container(ptr::PyPtr, nesting::Nesting)

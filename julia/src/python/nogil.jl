@@ -4,8 +4,8 @@
 A callable that runs `f` with the GIL let go, so that Python's other threads run meanwhile. The memory
 of the handles in `f` and in its arguments stays valid until it returns, whoever releases them.
 
-PyBridge's own calls take the GIL back for as long as they need it. PythonCall's and PyCall's do not,
-and would crash: put them inside `PythonCall.GIL.@lock`.
+PyBridge's and PythonCall's calls take the GIL back for as long as they need it. PyCall's cannot be
+made to, and would crash.
 """
 nogil(@nospecialize(f)) = NoGil(f)
 

@@ -6,7 +6,7 @@ collection. It has properties, it can be called, indexed and iterated, it has Py
 and `convert` turns it into a plain value. Indices are Python's own, so the first is 0.
 
 A property, an item or a call gives `nothing`, a `Bool`, a number, a `String` or a `Tuple` where Python
-gives the like, and an `Object` otherwise.
+gives the like, and an `Object` otherwise. A NumPy scalar is a number of the same type.
 """
 mutable struct Object
     const lease::Lease

@@ -28,7 +28,20 @@ end
         @test is_right(x -> sum(f(x; w = sin.(x), more = (x, "text"))), x)
         leaky = TorchFunction(nn.functional.leaky_relu)
         @test is_right(x -> sum(leaky(x; negative_slope = 0.3)), x)
-        @test isnan(only(Zygote.gradient(w -> sum(f(x; w, more = (x,))), 2.0)))
+        by_float = w -> sum(f(x; w, more = (x,)))
+        @test_throws "`w = fill(a)`" Zygote.gradient(by_float, 2.0)
+        @test_throws "`w = fill(a)`" Zygote.gradient(w -> by_float(sqrt(2w)) + w, 2.0f0)
+        @test_throws "`w = fill(a)`" Zygote.gradient(x -> by_float(sum(x)), x)
+        @test_throws "`w = fill(a)`" Float64(only(Zygote.pullback(by_float, 2.0)[2](1.0)))
+        @test_throws "`more = fill(a)`" Zygote.gradient(
+            a -> sum(f(x; w = x, more = (a,))),
+            2.0,
+        )
+        @test only(Zygote.gradient(by_float ∘ fill, 2.0)) ≈ sum(abs2, x)
+        @test is_right(x) do x
+            slope = 1 / sqrt(2length(x)) - exp(-3.0)^2 # a constant, though it is computed
+            slope * sum(leaky(x; negative_slope = slope))
+        end
         y, back = rrule(leaky, [-1.0, 1.0]; negative_slope = 0.25)
         @test (y, back(ones(2))[2]) == ([-0.25, 1], [0.25, 1])
     end
@@ -44,6 +57,17 @@ end
         @test back(Tangent{typeof(y)}(Dict("b" => Dict("c" => ones(3)))))[2] ≈ 2x
         detached = TorchFunction(pyvalue("lambda x: {'loss': x.sum().item()}"))
         @test_throws "detach" Zygote.gradient(x -> detached(x)["loss"], x)
+    end
+
+    @testset "an object in a result drops no gradient" begin
+        code = "lambda x: (x.sin(), __import__('types').SimpleNamespace(kept = 2 * x))"
+        start = TorchFunction(pyvalue(code))
+        go_on = TorchFunction(pyvalue("lambda x, cache: (x * cache.kept).sum()"))
+        @test_throws "such as a cache" Zygote.gradient(x -> go_on(start(x)...), x)
+        cache = Zygote.withgradient(x -> ((y, cache) = start(x); (sum(y), cache)), x).val[2]
+        @test only(Zygote.gradient(x -> go_on(x, cache), x)) ≈ 2x
+        constant(x) = ignore_derivatives(() -> last(start(x)))
+        @test only(Zygote.gradient(x -> go_on(x, constant(x)), x)) ≈ 2x
     end
 
     @testset "a transformer's output" begin

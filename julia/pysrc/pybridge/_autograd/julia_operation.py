@@ -9,6 +9,7 @@ import torch
 from pybridge import _gate
 from pybridge import _torch_private as private
 from pybridge._autograd.nested import TensorIndex, fill, map_leaves, put_tensors, take_tensors
+from pybridge._autograd.outside import OutsideTensors, tracked
 from pybridge._memory.transfer import check_unwritten, checksums
 from pybridge._memory.trees import leaves
 
@@ -22,6 +23,9 @@ def differentiable(
 
     `f` takes arrays and plain values, by position or by keyword, and returns arrays, numbers and
     ``nothing``. Either may be nested in tuples, vectors and dicts.
+
+    Only tensors that are passed so can get a gradient. If `f` uses another that needs one, such as
+    an object's attribute or a module's weight, the call raises TypeError.
 
     Args:
         f: A Julia function, as `seval` gives.
@@ -69,7 +73,8 @@ class _Call:
 
     forward: Any
     inputs: Any  # the arguments and the keywords, with indices for the tensors
-    recording: bool
+    has_graph: bool  # whether gradients were on
+    recording: bool  # whether an argument needs one
     outline: Any = None  # of the result
     runs: list[tuple[Any, Any]] = field(default_factory=list)  # pullbacks, and inputs' checksums
 
@@ -78,16 +83,11 @@ class _Call:
 def _run(forward: Any, args: tuple[Any, ...], keywords: dict[str, Any], on_device: bool) -> Any:
     inputs, tensors = take_tensors((args, keywords))
     device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-    call = _Call(forward, inputs, torch.is_grad_enabled() and any(map(_is_tracked, tensors)))
+    has_graph = torch.is_grad_enabled()
+    recording = has_graph and any(tracked(tensor) is not None for tensor in tensors)
+    call = _Call(forward, inputs, has_graph, recording)
     _, *outputs = _Forward.run(call, *(x if on_device else x.cpu() for x in tensors))
     return fill(call.outline, [output.to(device) for output in outputs])
-
-
-def _is_tracked(tensor: torch.Tensor) -> bool:
-    """Each of `torch.func`'s transforms wraps a tensor, and speaks only for itself."""
-    while not tensor.requires_grad and private.is_transformed(tensor):
-        tensor = private.untransformed(tensor)
-    return tensor.requires_grad
 
 
 class _Node(torch.autograd.Function):
@@ -125,9 +125,17 @@ class _Forward(_Node):
 
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> Tensors:
-        given = put_tensors(call.inputs, tensors)
+        # Detached, so that any tensor that Julia meets and that needs a gradient is no argument.
+        given = put_tensors(call.inputs, [tensor.detach() for tensor in tensors])
         sums = checksums(_arrays(given) if call.recording else ())
-        outline, arrays, pullback = call.forward(call.recording, *given)
+        watch = OutsideTensors()
+        try:
+            outline, arrays, pullback = call.forward(
+                call.recording, watch if call.has_graph else None, *given
+            )
+        finally:
+            watch.stop()
+        watch.check()
         if call.runs and outline != call.outline:
             raise ValueError(
                 "under vmap, the Julia function gave results of different forms for two samples. "

@@ -7,8 +7,12 @@ import torch
 
 
 def nodes_below(tensors: Iterable[torch.Tensor]) -> set[Any]:
+    return nodes_from(tensor.grad_fn for tensor in tensors)
+
+
+def nodes_from(nodes: Iterable[Any]) -> set[Any]:
     found: set[Any] = set()
-    pending = [tensor.grad_fn for tensor in tensors]
+    pending = list(nodes)
     while pending:
         node = pending.pop()
         if node is not None and node not in found:

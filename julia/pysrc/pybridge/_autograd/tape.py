@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,37 +12,60 @@ from torch import nn
 
 from pybridge._autograd.nested import fill
 from pybridge._autograd.nodes import nodes_below
+from pybridge._autograd.outside import is_watching
 from pybridge._memory.moving import is_dense
 from pybridge._memory.transfer import check_unwritten, checksums
-from pybridge._memory.trees import detached
+from pybridge._memory.trees import detached, map_all_tensors
 
 Named = dict[str, torch.Tensor]
+
+# The passes whose pullbacks have yet to run, with the tensors that lost their graphs inside an
+# object of the result, such as a cache.
+_cut_off: "weakref.WeakKeyDictionary[Tape, list[torch.Tensor]]" = weakref.WeakKeyDictionary()
 
 
 class Tape:
     """The graph of one forward pass."""
 
-    def __init__(self, inputs: list[Any], outputs: list[Any], weights: list[Any]) -> None:
+    def __init__(
+        self, inputs: list[Any], outputs: list[Any], weights: list[Any], follows: list[Any]
+    ) -> None:
         self._inputs = inputs
         self._outputs = outputs
         self._weights = weights  # what Julia may write; the graph has copies of the arguments
         self._sums = checksums(weights)
+        self._follows = follows  # the passes from whose objects it has taken tensors
+
+    def handed_out(self, value: Any) -> Any:
+        """A part of the result that is no tensor, with no graph inside it."""
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            constant = tensor.detach()
+            if tensor.requires_grad:
+                _cut_off.setdefault(self, []).append(constant)
+            return constant
+
+        return map_all_tensors(value, cut)
 
     def backward(self, seeds: Sequence[torch.Tensor | None], retain: bool) -> list[Any]:
-        """The gradient of each input, or None for one that has none.
-
-        A float has NaN: torch did not follow it, and zero could be taken for the answer.
-        """
+        """The gradient of each input, or None for one that has none."""
         check_unwritten(self._weights, self._sums)
         seeded = [
             (output, seed.to(output).reshape(output.shape))
             for output, seed in zip(self._outputs, seeds, strict=True)
             if seed is not None and torch.is_tensor(output) and _is_smooth(output)
         ]
+        _cut_off.pop(self, None)
+        if seeded and any((tape := earlier()) and tape in _cut_off for earlier in self._follows):
+            raise RuntimeError(
+                "an argument is from an object, such as a cache, that an earlier torch function "
+                "returned under this gradient, and no gradient passes through an object. Make both "
+                "calls in one torch function, or return the tensors themselves. If it is meant as "
+                "a constant, make the earlier call in ignore_derivatives."
+            )
         leaves = [tensor for tensor in _tensors(self._inputs) if tensor.requires_grad]
-        unknown = [math.nan if seeded and isinstance(x, float) else None for x in self._inputs]
         if not seeded or not leaves:
-            return unknown
+            return [None] * len(self._inputs)
         connected = [pair for pair in seeded if pair[0].requires_grad]
         if not connected:
             raise RuntimeError(
@@ -54,7 +77,7 @@ class Tape:
         gradients = {
             id(t): g.to_dense() for t, g in zip(leaves, found, strict=True) if g is not None
         }
-        return [gradients.get(id(x), other) for x, other in zip(self._inputs, unknown, strict=True)]
+        return [gradients.get(id(x)) for x in self._inputs]
 
 
 class Runner:
@@ -125,8 +148,9 @@ class Runner:
             v.detach().requires_grad_(recording and _is_smooth(v)) if torch.is_tensor(v) else v
             for v in values
         ]
+        follows = _sources_of(values[len(names) :]) if recording and _cut_off else []
         weights, outputs = dict(zip(names, inputs, strict=False)), list[Any]()
-        with torch.set_grad_enabled(recording), self._in_mode(training):
+        with torch.set_grad_enabled(recording or is_watching()), self._in_mode(training):
             result = self._call(weights, buffers, inputs, (args, keywords))
         outline = _outline(result, outputs)
         if outline == 0 and not (result is None or torch.is_tensor(outputs[0])):
@@ -135,8 +159,11 @@ class Runner:
                 "returns tensors, alone or in tuples, lists, dicts and dataclasses."
             )
         home = next((tensor.device for tensor in _tensors(inputs[len(names) :])), "cpu")
-        tape = Tape(inputs, outputs, self._exposed(weights, inputs, outputs)) if recording else None
-        parts = [x.detach().to(home) if torch.is_tensor(x) else detached(x) for x in outputs]
+        tape = None
+        if recording:
+            tape = Tape(inputs, outputs, self._exposed(weights, inputs, outputs), follows)
+        hand_out = tape.handed_out if tape else detached
+        parts = [x.detach().to(home) if torch.is_tensor(x) else hand_out(x) for x in outputs]
         return parts, outline, tape
 
     def _exposed(self, weights: Named, inputs: list[Any], outputs: list[Any]) -> list[torch.Tensor]:
@@ -186,6 +213,13 @@ class Runner:
         finally:
             for module, mode in modes:
                 module.training = mode
+
+
+def _sources_of(values: Sequence[Any]) -> list[weakref.ref[Tape]]:
+    """The passes in `_cut_off` that `values` have a tensor of."""
+    given: dict[int, torch.Tensor] = {}
+    map_all_tensors(list(values), lambda tensor: given.setdefault(id(tensor), tensor))
+    return [weakref.ref(tape) for tape, cut in _cut_off.items() if given.keys() & map(id, cut)]
 
 
 def _is_smooth(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The Python end of `borrow` and `lend`: what the DLPack structures do not say or check."""
 
+import ctypes
 import functools
 import importlib
+import os
 import sys
 from typing import Any, NoReturn
 
@@ -167,13 +169,21 @@ def torch_exchange_api() -> Any:
     return getattr(_import("torch").Tensor, "__dlpack_c_exchange_api__", None)
 
 
-def _announced(move: Any) -> Any:
+def _announced(move: Any, borrowed: ctypes.c_ssize_t) -> Any:
     """`move` frees a storage's memory, even if it cannot be resized, and nothing can hold that."""
+    process = os.getpid()  # A forked child has no Julia that could read the freed memory.
 
     @functools.wraps(move)
     def announced(storage: Any, *args: Any, **kwargs: Any) -> Any:
-        may_be_borrowed = _gate.can_enter() and not storage.resizable() and not storage.is_shared()
-        if may_be_borrowed and not _gate.request("end_borrows_of", storage):
+        may_be_borrowed = not storage.resizable() and not storage.is_shared()
+        cannot_ask = not _gate.is_connected() and os.getpid() == process
+        if may_be_borrowed and cannot_ask and borrowed.value:
+            raise RuntimeError(
+                "this tensor cannot move to shared memory while Julia has handles, since without "
+                "pybridge's Python packages they cannot be released for you. Release them all "
+                "first, or share a clone() of it."
+            )
+        if may_be_borrowed and _gate.can_enter() and not _gate.request("end_borrows_of", storage):
             raise RuntimeError(
                 "this tensor cannot move to shared memory while a nogil call, or a NumPy array "
                 "that Julia lent, uses it. Share a clone() of it."
@@ -183,12 +193,16 @@ def _announced(move: Any) -> Any:
     return announced
 
 
-def torch_names() -> tuple[Any, ...]:
-    """What `borrow_torch.jl` needs to make the checks of `_offer_tensor` itself."""
+def torch_names(count_address: int) -> tuple[Any, ...]:
+    """What `borrow_torch.jl` needs to make the checks of `_offer_tensor` itself.
+
+    The address is that of Julia's count of borrowed tensors.
+    """
+    borrowed = ctypes.c_ssize_t.from_address(count_address)
     torch = sys.modules["torch"]
     tensor, storage = torch.Tensor, torch.UntypedStorage
     for name in private.STORAGE_MOVES:
-        setattr(storage, name, _announced(getattr(storage, name)))
+        setattr(storage, name, _announced(getattr(storage, name), borrowed))
     of_tensor = tensor.is_neg, tensor.detach, tensor.numpy, tensor.untyped_storage
     of_storage = storage.resizable, storage.data_ptr, storage.nbytes
     return tensor, torch.nn.Parameter, sys.intern("requires_grad"), *of_tensor, *of_storage

@@ -25,11 +25,13 @@ def _reduce(self: Any) -> tuple[Any, ...]:
     return pkgutil.resolve_name("pybridge._pickles:named_tuple"), (self._fields, tuple(self))
 
 
-def unbox_numpy_scalar(value: Any) -> Any:
+def unbox_numpy_scalar(value: Any) -> tuple[str, int | float | complex] | None:
+    """The name of its type and its exact value, if it is a NumPy number that Julia can hold."""
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, (numpy.number, numpy.bool_)):
-        return value.item()
-    return value
+    if numpy is None or not isinstance(value, numpy.generic) or value.dtype.kind not in "biufc":
+        return None
+    plain = value.item()  # which leaves a longdouble as it is
+    return (value.dtype.name, plain) if isinstance(plain, (int, float, complex)) else None
 
 
 def number(value: Any) -> int | float | complex:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 import weakref
 from typing import Any
 
@@ -13,6 +12,7 @@ from pybridge import _torch_private as private
 from pybridge._exchange.tensors import may_have_more
 from pybridge._memory.moving import aliases_of, may_be_exported, move, repoint, tensors_on
 from pybridge._memory.pages import Zeros
+from pybridge._memory.transfer import checksums
 from pybridge._objective.weights import Weights
 
 # Inductor takes a tensor's storage to start on such a boundary, and reads the rest off its offset.
@@ -38,10 +38,14 @@ def own_storage(view: torch.Tensor, boundary: int = _BOUNDARY) -> torch.Tensor:
 
 def can_move(parameters: list[Any]) -> bool:
     """Not if NumPy, Julia or another process may have their memory, since those cannot follow."""
-    if any(p.device.type == "mps" or (p.is_cpu and p.is_shared()) for p in parameters):
+    if any(p.device.type == "mps" or _is_shared(p) for p in parameters):
         return False  # On MPS, a storage cannot start inside another.
     pinned = [p for p in parameters if not p.untyped_storage().resizable()]
     return not any(may_be_exported(x) for aliases in aliases_of(pinned) for x in aliases)
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_shared()
 
 
 class _Region:
@@ -58,6 +62,7 @@ class _Region:
 
 def _vacate(regions: list[_Region], homes: dict[_Region, Any]) -> None:
     """Move the tensors that users still have on each region to its home, or else to a new copy."""
+    regions = [region for region in regions if not _is_shared(region.tensor)]  # it has left
     storages = [(region, region.tensor.untyped_storage()) for region in regions]
     storages = [(region, storage) for region, storage in storages if may_have_more(storage, 1)]
     storages += [
@@ -81,24 +86,39 @@ class Aliased(Weights):
         self._grad_regions = [_Region(part.of(self.gradient)) for part in self.parts]
         self._grads = [region.tensor.detach() for region in self._grad_regions]
         self._versions: list[int] = []
+        self._shared: dict[int, int | None] = {}  # checksums of the weights in shared memory
 
     def take_in(self, some: range) -> bool:
         parameters, regions = self.parameters, self._regions
-        if moved := [i for i in some if not regions[i].holds(parameters[i])]:
-            self._bring_back(moved)
-        return self._attach(some) or bool(moved)
+        has_changed = False
+        for i in self._shared.keys() & some if self._shared else ():
+            if not _is_shared(parameters[i]):
+                del self._shared[i]
+        if away := [i for i in some if not regions[i].holds(parameters[i])]:
+            has_changed = self._copy_in([i for i in away if _is_shared(parameters[i])])
+            if moved := [i for i in away if not _is_shared(parameters[i])]:
+                self._bring_back(moved)
+                has_changed = True
+        return self._attach(some) or has_changed
+
+    def _copy_in(self, shared: list[int]) -> bool:
+        """Weights in shared memory stay there, or other processes would not see them train."""
+        self.check_fit(shared)
+        sums = checksums(self.parameters[i] for i in shared)
+        changed = {i: x for i, x in zip(shared, sums, strict=True) if self._shared.get(i) != x}
+        with torch.inference_mode(False):
+            for i in changed:
+                region = self._regions[i]
+                _vacate([region], {})  # so that a backup of the old weights keeps them
+                region.tensor = own_storage(region.view)
+                region.view.copy_(self.parameters[i].detach())
+        self._shared |= changed
+        return bool(changed)
 
     def _bring_back(self, moved: list[int]) -> None:
         """Parameters that torch has pointed elsewhere, with the values that they now have."""
         self.check_fit(moved)
         regions, parameters = [self._regions[i] for i in moved], [self.parameters[i] for i in moved]
-        if any(p.is_cpu and p.is_shared() for p in parameters):
-            warnings.warn(
-                "an open Objective moves its weights out of shared memory, so other processes will "
-                "not see them train. Call share_memory() before you make it.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         with torch.inference_mode(False):
             _vacate(regions, {})  # so that a backup of the old weights keeps them
             for p in parameters:  # One may lie in another's region, which is about to be written.
@@ -130,6 +150,9 @@ class Aliased(Weights):
         return has_changed
 
     def put_out(self, some: range, *, gradient: bool) -> None:
+        for i in self._shared.keys() & some if self._shared and not gradient else ():
+            self.parameters[i].detach().copy_(self._regions[i].view)
+            [self._shared[i]] = checksums([self.parameters[i]])
         tensors = self._grads if gradient else self.parameters
         torch.autograd.graph.increment_version(tensors[some.start : some.stop])
 

@@ -21,6 +21,8 @@ from pybridge._objective.aliased import Aliased, can_move, own_storage
 from pybridge._objective.batches import Batch, Batches, blend, split_metrics, written_batch
 from pybridge._objective.checks import check_loss, trainable_parameters, vector_dtype
 from pybridge._objective.copied import Copied
+from pybridge._objective.fused_norms import Norms, WrongNorms
+from pybridge._objective.plain_forms import PlainNorms
 from pybridge._objective.ranks import join_ranks
 from pybridge._objective.vectors import Named, Vector, assign, guarded
 from pybridge._objective.weights import (
@@ -34,6 +36,8 @@ from pybridge._recovery import after_reclaiming, is_out_of_memory
 T = TypeVar("T")
 Data = Batch | Batches
 Differentiate = Callable[[torch.Tensor], None] | None  # what to do with a loss and its graph
+
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 def _new_weights(model: nn.Module, staged: bool | None, wanted: Any, spare: int) -> Weights:
@@ -79,6 +83,7 @@ class Engine:
         self._named: dict[int, Named] = {}
         self._seed = torch.ones((), device="cpu")
         self._draws: bool | None = None  # whether the loss uses NumPy's or Python's generator
+        self._norms = Norms()
         self.layout = {part.name: part.span for part in weights.parts}
         self.metrics: Any = None
         self.operators: weakref.WeakSet[Any] = weakref.WeakSet()  # whose graphs hold the weights
@@ -244,7 +249,7 @@ class Engine:
         buffers: list[undo.SavedBuffer],
         sums: Iterable[torch.Tensor] = (),
     ) -> T:
-        """If memory runs out, it is run again, provided that all that it wrote can be undone."""
+        """If memory runs out, or it needs plain norms, it is run again, if it can be undone."""
         inputs, sums_before = batch.versions(), sum(map(private.version, sums))
         # Saving NumPy's generator takes a third of a tiny model's step.
         generators = undo.SavedGenerators(
@@ -254,10 +259,13 @@ class Engine:
         try:
             outcome = self._run(batch, work, fills)
         except Exception as error:
-            if not is_out_of_memory(error):
+            needs_plain = isinstance(error, WrongNorms) and not self._norms.are_plain
+            if not (needs_plain or is_out_of_memory(error)):
                 raise
+            self._norms.are_plain |= needs_plain
             if any(private.version(x) != version for x, version in inputs):
-                raise written_batch("a step that found no room cannot be redone") from error
+                what = "needs its norms in other forms" if needs_plain else "found no room"
+                raise written_batch(f"a step that {what} cannot be redone") from error
             has_written = any(not saved.is_persistent() for saved in undo.changed(buffers))
             if (
                 has_written
@@ -266,10 +274,13 @@ class Engine:
             ):
                 error.add_note(
                     "It was not tried again, since what it had written cannot be undone."
+                    + " The next call will use forms that are right." * needs_plain
                 )
                 raise
         if outcome is None:
             generators.restore()
+            if needs_plain:
+                return self._pass(batch, work, fills, buffers, sums)
             outcome = after_reclaiming(lambda: self._run(batch, work, fills))
         if self._draws is None and fills:
             self._draws = generators.have_pythons_drawn()
@@ -308,7 +319,9 @@ class Engine:
             torch.clear_autocast_cache()
 
     def _loss_on(self, differentiate: Differentiate, batch: Batch) -> tuple[float, Any]:
-        loss, metrics = split_metrics(self.loss(self._model, *batch.args, **batch.keywords))
+        loss, metrics = split_metrics(
+            self._norms.run(self.loss, self._model, *batch.args, **batch.keywords)
+        )
         check_loss(loss, needs_graph=differentiate is not None)
         if differentiate is not None:
             differentiate(loss)
@@ -325,9 +338,11 @@ class Engine:
             seed = self._seed
             if seed.dtype != loss.dtype or seed.device != loss.device or private.version(seed):
                 seed = self._seed = torch.ones_like(loss)  # again, if a hook has written to it
-            private.run_backward(
-                (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
-            )
+            # A checkpoint runs its part again, and must do so in the same forms.
+            with PlainNorms() if self._norms.are_plain else _AS_THEY_ARE:
+                private.run_backward(
+                    (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+                )
         if not self._weights.after_backward():
             warnings.warn(
                 "the loss reached none of the model's trainable parameters, so the gradient is "

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from pybridge._calls import JuliaValue
 from pybridge._hosts.signals import Postponed
 from pybridge._kernels import shards
-from pybridge._optimizer import checkpoints, from_torch, loading
+from pybridge._optimizer import checkpoints, from_torch, loading, numpy_options
 from pybridge._optimizer.in_backward import Hooks
 from pybridge._optimizer.modes import MODE, Switch
 from pybridge._optimizer.offload import Offload
@@ -46,7 +46,8 @@ class JuliaOptimizer(torch.optim.Optimizer):
             (``lr``), ``beta`` (``betas``), ``epsilon`` (``eps``) and ``lambda``
             (``weight_decay``). They keep Optimisers.jl's meaning, and a warning says where that
             is not torch's. ``maximize`` works with every rule, ``foreach`` and ``fused`` change
-            nothing, and ``capturable`` and ``differentiable`` are refused.
+            nothing, and ``capturable`` and ``differentiable`` are refused. A NumPy scalar keeps
+            its type, also through a checkpoint.
 
     The state lives in torch tensors. Without `on_device`, parameters that Julia cannot reach are
     copied to the host and back at each step, and their state stays on the host. A rule gets
@@ -188,8 +189,13 @@ class JuliaOptimizer(torch.optim.Optimizer):
             "dtypes": [checkpoints.dtypes_of(self.state.get(p, {})) for p in self._parameters()],
             "shapes": [list(parameter.shape) for parameter in self._parameters()],
         } | ({"from_torch": True} if self._is_from_torch else {})
+
+        def complete(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            ours.update(numpy_options.stored(saved))
+            return dict(ours)
+
         # As the first of the hooks, so that the user's see all of it.
-        with self.register_state_dict_post_hook(lambda _, saved: saved | ours, prepend=True):
+        with self.register_state_dict_post_hook(complete, prepend=True):
             result: dict[str, Any] = checkpoints.with_origin(super().state_dict(), ours)
         return result
 

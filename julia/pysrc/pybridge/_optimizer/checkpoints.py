@@ -1,5 +1,6 @@
 """Checking all of a JuliaOptimizer's checkpoint, before any of it is loaded."""
 
+import numbers
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,7 +27,8 @@ def with_origin(saved: Any, original: Mapping[str, Any]) -> Any:
     """A hook that is written for torch's optimisers may give back only torch's two entries."""
     if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
         return saved
-    lost = ({"format_version", "rule", "identity", "dtypes"} & original.keys()) - saved.keys()
+    ours = {"format_version", "rule", "identity", "dtypes", "numpy_options"}
+    lost = (ours & original.keys()) - saved.keys()
     return saved | {key: original[key] for key in lost} if lost else saved
 
 
@@ -160,7 +162,7 @@ def _saved_ids(saved: Any, groups: list[dict[str, Any]]) -> list[Any]:
                 f"a group has {len(theirs['params'])} parameters, not {len(ours['params'])}"
             )
         if "lr" in ours and not isinstance(
-            theirs.get("lr", 0), (int, float, torch.Tensor, type(ours["lr"]))
+            theirs.get("lr", 0), (numbers.Real, torch.Tensor, type(ours["lr"]))
         ):
             raise unfit(f"a group's lr is {theirs['lr']!r}")
     ids = [index for group in saved for index in group["params"]]

@@ -7,7 +7,7 @@ import torch
 from pybridge import _gate
 from pybridge._errors import JuliaError
 from pybridge._kernels import shards
-from pybridge._optimizer import checkpoints, from_torch
+from pybridge._optimizer import checkpoints, from_torch, numpy_options
 from pybridge._optimizer.modes import MODE
 from pybridge._optimizer.nesting import JOINT, State, flattened
 from pybridge._optimizer.states import HALF, OURS, SHARED, STEPS, OpenState, shape_of, with_tensors
@@ -22,7 +22,8 @@ def checked(optimizer: Any, saved: Any) -> tuple[list[dict[str, Any]], dict[Any,
     if not (is_torchs or is_distributed):
         checkpoints.check_origin(saved, stepper.name, stepper.identity)
     states, loaded = checkpoints.states_of(saved, optimizer.param_groups)
-    groups, dtypes = saved["param_groups"], checkpoints.saved_dtypes(saved, len(states))
+    groups = numpy_options.restored(saved["param_groups"], saved)
+    dtypes = checkpoints.saved_dtypes(saved, len(states))
     if is_torchs:
         groups, states = from_torch.translated(stepper, groups, states, parameters)
     if is_distributed:

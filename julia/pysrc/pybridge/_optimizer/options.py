@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 
 # The options, those that the rule must take, and whether it gets the negated gradient.
@@ -50,7 +51,7 @@ def required_of(keywords: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _is_off(name: str, value: Any) -> bool:
-    return name in _SWITCHES and isinstance(value, numbers.Real | None) and not value
+    return name in _SWITCHES and isinstance(value, numbers.Real | numpy.bool_ | None) and not value
 
 
 def check_keywords(keywords: Mapping[str, Any], own: Mapping[str, Any]) -> None:
@@ -238,7 +239,7 @@ class Options:
 def _has_nan(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_has_nan, value))
-    return isinstance(value, float) and math.isnan(value)
+    return isinstance(value, float | numpy.floating) and math.isnan(value)
 
 
 def _check_kind(name: str, value: Any, own: Any) -> None:
