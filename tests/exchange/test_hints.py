@@ -28,16 +28,36 @@ def message(code, *args, **keywords):
         ("(A::typeof(ones(Float32, 1, 1)')) -> sum(A)", "x'", "`Array(x)'`", "Array(x)'"),
         ("(A::Matrix{Float64}) -> sum(A)", "x", "`Array{Float64}(x)`", "Array{Float64}(x)"),
         ("(t::Tuple{Int, Matrix}) -> sum(t[2])", "(1, x)", "each array in", "(1, Array(x))"),
-        ("(t::@NamedTuple{a::Matrix{Float32}}) -> sum(t.a)", "(; a = x)", "each", "(; a = Array(x))"),
-        ("(v::Vector{<:Matrix}) -> sum(v[1])", "Any[x]", "new container", "[Array(y) for y in Any[x]]"),
+        (
+            "(t::@NamedTuple{a::Matrix{Float32}}) -> sum(t.a)",
+            "(; a = x)",
+            "each",
+            "(; a = Array(x))",
+        ),
+        (
+            "(v::Vector{<:Matrix}) -> sum(v[1])",
+            "Any[x]",
+            "new container",
+            "[Array(y) for y in Any[x]]",
+        ),
         ("(A::Matrix; k = 1) -> k * sum(A)", "x; k = 1", "`Array(x)`", "Array(x); k = 1"),
         ("(; w::Matrix) -> sum(w)", "; w = x", "keyword w, pass the copy", "; w = Array(x)"),
-        ("(; w::Tuple{Matrix}) -> sum(w[1])", "; w = (x,)", "in the keyword w", "; w = (Array(x),)"),
+        (
+            "(; w::Tuple{Matrix}) -> sum(w[1])",
+            "; w = (x,)",
+            "in the keyword w",
+            "; w = (Array(x),)",
+        ),
         ("A -> sum(A::Matrix{Float32})", "x", "`Array(x)`", "Array(x)"),
         ("(a::PyBridge.Handle, b::Matrix) -> sum(b)", "x, x", "For argument 2,", "x, Array(x)"),
-        ("(a::Array, n, b::Array) -> sum(b)", "x, 1, x", "1 and argument 3", "Array(x), 1, Array(x)"),
+        (
+            "(a::Array, n, b::Array) -> sum(b)",
+            "x, 1, x",
+            "1 and argument 3",
+            "Array(x), 1, Array(x)",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_cure_is_named_and_works(f, argument, advice, cured):
     assert advice in message(f"x -> ({f})({argument})", M)
     assert seval(f"x -> ({f})({cured})")(M) == 15

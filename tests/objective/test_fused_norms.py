@@ -1,4 +1,4 @@
-"""A loss with derivatives inside it has the true gradient, which torch's fused norms do not give."""
+"""A loss with derivatives inside has the true gradient, which torch's fused norms do not give."""
 
 import copy
 

@@ -56,15 +56,15 @@ function name_the_cure(fits, io::IO, values::Vector{Any}, names::Vector{String})
     found, types = findall(holds_any, values), Any[Typeof(x) for x in values]
     (isempty(found) || fits(types)) && return nothing
     for how in COPYINGS
-        copied(some) = Any[
+        with_copies(some) = Any[
             i in some ? copied_type(how, values[i]) : types[i]
             for i in eachindex(values)
         ]
         choices = [found, (setdiff(found, i) for i in found)..., ([i] for i in found)...]
-        choice = findfirst(fits ∘ copied, choices)
+        choice = findfirst(fits ∘ with_copies, choices)
         choice === nothing && continue
         needed = foldl(choices[choice]; init = choices[choice]) do some, i
-            fits(copied(setdiff(some, i))) ? setdiff(some, i) : some
+            fits(with_copies(setdiff(some, i))) ? setdiff(some, i) : some
         end
         return print_cure(io, how, values[needed], names[needed])
     end
@@ -85,7 +85,7 @@ function print_cure(io::IO, how::Copying, values::Vector{Any}, names::Vector{Str
     )
 end
 
-# Julia gives a keyword's name with its type, and the error of such a call has the keywords first.
+# The error of a call with keywords may have those and the function before the arguments.
 function hint_at_copies(io::IO, err::MethodError, _types, keywords)
     err.args isa Tuple || return nothing
     f, args = err.f === kwcall ? (err.args[2], err.args[3:end]) : (err.f, err.args)

@@ -61,15 +61,15 @@ class OutsideTensors(torch.overrides.TorchFunctionMode):
         """Julia already has handles on `kept`, whose uses torch cannot see."""
         for tensor in _needing_gradients(kept):
             self._found = _described(tensor)
+        torch.set_grad_enabled(True)
         self.__enter__()  # type: ignore[no-untyped-call]
         self._is_on, _thread.depth = True, _thread.depth + 1
-        torch.set_grad_enabled(True)
 
     def stop(self) -> None:
         if self._is_on:
-            torch.set_grad_enabled(False)  # as it is in the forward pass of any Function
             self._is_on, _thread.depth = False, _thread.depth - 1
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            torch.set_grad_enabled(False)  # as it is in the forward pass of any Function
 
     def check(self) -> None:
         if self._found:

@@ -40,6 +40,9 @@ class Objective:
 
     In place of a batch, every call takes `batches` and `weights`, as `accumulate` does.
 
+    The loss may take derivatives itself. Where torch's fused norms would then give a wrong
+    gradient, they run in plain forms, and the first call that needs those runs the loss twice.
+
     Passed to Julia, it arrives as Julia's ``Objective``. As a context manager, it closes on exit.
     """
 
