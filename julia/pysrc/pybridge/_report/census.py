@@ -12,9 +12,9 @@ from pybridge._report import extents, graph
 from pybridge._report.edges import array_class
 from pybridge._report.extents import Extent
 from pybridge._report.julia import Hold, Julia
-from pybridge._report.owners import NAMELESS, Owner, Path
+from pybridge._report.owners import NAMELESS, UNCOLLECTED, Owner, Path
 from pybridge._report.references import OPAQUE, Owners, References
-from pybridge._report.roots import UNCOLLECTED, walk_everything
+from pybridge._report.roots import walk_everything
 from pybridge._report.walk import Found
 
 _LEAST_NODES = 2**16  # bytes; a smaller graph is one step's bookkeeping, and no leak

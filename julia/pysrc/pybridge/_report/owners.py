@@ -34,7 +34,7 @@ NAMELESS = frozenset({"uncollected", "node hook", "context", "gradient", "outsid
 # These let go at a `reclaim`, once nothing else holds the memory.
 PASSIVE = frozenset({"bridge", "queued", "uncollected", "garbage"})
 _MOST_STEPS = 12  # of a path that is shown whole
-GRADIENT = "a gradient with a graph"
+GRADIENT, UNCOLLECTED = "a gradient with a graph", "Julia's garbage"
 Path = tuple[Any, ...]  # (name,) or (the parent's path, step, key)
 
 

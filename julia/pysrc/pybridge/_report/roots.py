@@ -1,6 +1,5 @@
 """Where the walk starts, from the names that users know best to those they know least."""
 
-import collections
 import gc
 import re
 import sys
@@ -10,11 +9,11 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
-from pybridge import _torch_private as private
 from pybridge._memory import idle_rings
 from pybridge._report.edges import frame_locals, instance_dict
 from pybridge._report.julia import Julia
-from pybridge._report.owners import GRADIENT, Kind
+from pybridge._report.nameless import visit_nameless
+from pybridge._report.owners import UNCOLLECTED, Kind
 from pybridge._report.references import References
 from pybridge._report.strays import ancestry, references_from_outside, untracked_holders
 from pybridge._report.walk import Found, Root, Walk
@@ -22,7 +21,6 @@ from pybridge._report.walk import Found, Root, Walk
 STORED_ERRORS = ("last_traceback", "last_exc", "last_value")
 HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
 RECENT_OUTPUTS = ("_", "__", "___")
-UNCOLLECTED = "Julia's garbage"
 
 
 def running_shell() -> Any:
@@ -106,60 +104,6 @@ def _in_julia(julia: Julia, *kinds: Kind) -> Iterator[Root]:
             yield Root(name, hold.value, hold.kind, hold.made_at)
 
 
-def _from_outside(torch: Any, julia: Julia, value: Any, references: int) -> Root:
-    """The likeliest holder of an object that neither language's variables reach."""
-    kind = type(value)
-    if issubclass(kind, torch.autograd.function.BackwardCFunction):
-        return Root(f"the ctx of {kind.__name__.removesuffix('Backward')}", value, "context")
-    is_table = kind in (dict, collections.OrderedDict) and value
-    if is_table and all(type(key) is int and callable(x) for key, x in value.items()):
-        return Root("a hook on a grad_fn", value, "node hook")
-    is_leaf = issubclass(kind, torch.Tensor) and value.is_leaf
-    if is_leaf and value.grad is not None and value.grad.grad_fn is not None:
-        return Root(GRADIENT, value, "gradient")
-    count = private.tensor_users if issubclass(kind, torch.Tensor) else None
-    in_torch = count is not None and count(value) > 1  # which takes one
-    if julia.has_wrappers and references > in_torch:
-        return Root(UNCOLLECTED, value, "uncollected")
-    return Root("a reference from outside Python", value, "outside")
-
-
-def _is_held_by_what_was_seen(value: Any, walk: Walk) -> bool:
-    """A running function's variable, or a checkpoint's packing hook, which its graph hides."""
-    if type(value) is types.FunctionType:
-        return any(map(walk.has_seen, value.__closure__ or ()))
-    return type(value) is types.CellType
-
-
-def _visit_nameless(
-    walk: Walk, torch: Any, julia: Julia, strays: dict[int, Any], outside: dict[int, int]
-) -> None:
-    walk.visit(_in_julia(julia, "queued", "uncollected"))
-    walk.visit_graphs()
-    # A storage's own tensors keep its Python object, so that says nothing about who holds it.
-    left = {
-        key: x
-        for key, x in strays.items()
-        if not walk.has_seen(x) and type(x) is not torch.UntypedStorage
-    }
-    tensors = [x for x in left.values() if issubclass(type(x), torch.Tensor)]
-    # What a graph keeps seems to be held from outside, so whoever holds the graph goes first.
-    in_graphs = walk.kept_by_graphs_of(tensors) if tensors else set()
-    for keys in (left.keys() - in_graphs, left.keys() & in_graphs):
-        roots = [
-            _from_outside(torch, julia, left[key], outside[key])
-            for key in keys & outside.keys()
-            if not _is_held_by_what_was_seen(left[key], walk)
-        ]
-        for batch in (
-            [root for root in roots if root.kind != "outside"],
-            [root for root in roots if root.kind == "outside"],
-            [Root("unreachable cycles", left[key], "garbage") for key in keys],
-        ):
-            walk.visit((root for root in batch if not walk.has_seen(root.value)), strays)
-            walk.visit_graphs()
-
-
 def walk_everything(torch: Any, julia: Julia, references: References) -> list[Found]:
     frames = _frames()
     found = _walk_from(frames, torch, julia, references)
@@ -207,7 +151,9 @@ def _walk_from(
     walk.visit(_in_julia(julia, "running"), within)
     walk.visit_graphs()
     walk.visit(_in_julia(julia, "bridge"), within)
-    _visit_nameless(walk, torch, julia, strays, outside)
+    walk.visit(_in_julia(julia, "queued", "uncollected"))
+    walk.visit_graphs()
+    visit_nameless(walk, torch, julia, strays, outside)
     return walk.found()
 
 

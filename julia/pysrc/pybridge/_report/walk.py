@@ -143,6 +143,7 @@ class Walk:
             elif within is None or key in within or way not in (Walk._in_object, Walk._in_module):
                 seen[key] = step.value
                 add(step.source, key)
+                # A module's weights and a tensor's gradient go first, before another name has them.
                 if way is Walk._in_module:
                     queue.extendleft(self._in_tables(step))
                 (queue.extendleft if way is Walk._in_tensor else queue.extend)(way(self, step))
