@@ -120,7 +120,7 @@ LEAKS = {
         thread = threading.Thread(target=work); thread.start(); ready.wait()
         """,
         "work(): array.base",
-        "del array in work()",
+        "in work(), del array",
         "done.set(); thread.join()",
     ),
     "a model": Leak(
@@ -240,7 +240,7 @@ LEAKS = {
     "compiled code": Leak(
         "capsules = [torch.utils.dlpack.to_dlpack(block()) for _ in TEN]",
         "a reference from outside Python",
-        "del the object that it was given to",
+        "del the compiled object that has it",
         "del capsules",
     ),
 }

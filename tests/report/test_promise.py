@@ -93,6 +93,11 @@ CURES = {
         "model",
         "set model.*.grad to None; del model",
     ),
+    "a loop's variable": (
+        "model = net(4)\nfor layer in model: pass",
+        "model",
+        "del model, layer",
+    ),
     "a spent graph": ("total = spent(20)", "total", "del total"),
 }
 
@@ -110,6 +115,26 @@ print(json.dumps([row.cure, heaps.cure(row, heaps.random.Random(0))]))
     assert cure.partition("; then call reclaim()")[0] == steps
     assert share >= 0.9
     assert kind != "a spent graph" or (share < 1.5 and "x.item()" in cure)
+
+
+@pytest.mark.no_julia
+def test_a_report_leaves_no_holder_for_the_next_to_name():
+    code = """
+    import json, torch, pybridge
+    def fit(losses):
+        for _ in range(3):
+            losses.append(model(model(torch.ones(4, 512))).sum())
+            with torch.no_grad():
+                model.weight.add_(1)  # so that a saved view of it gets a new grad_fn
+            print(next(x.cure for x in pybridge.report().holders if x.name == "model"))
+    def main():
+        weight = model.weight
+        fit([])
+    model = torch.nn.Linear(512, 512)
+    main()
+    """
+    cure = "del model; in fit(), del losses; in main(), del weight; then call reclaim()"
+    assert run_warm(code).stdout.splitlines() == [cure] * 3
 
 
 @pytest.mark.no_julia

@@ -254,7 +254,7 @@ def _drop_gradients_with_graphs(_):
 
 ACTIONS = {
     r"set (.grad) to None on each tensor in gc.get_objects.*": _drop_gradients_with_graphs,
-    r"del (?!the )(.*)": lambda name: exec(f"del {name}", MAIN),
+    r"del (.*)": lambda name: exec(f"del {name}", MAIN),
     r"set (.*) to None": _set_to_none,
     r"remove\(\) the hooks in (.*)": _remove_hooks,
     r"call cache_clear\(\) on (.*)": lambda name: eval(name, MAIN).cache_clear(),

@@ -25,8 +25,12 @@ class Reclaimed:
     stages: dict[str, int]
 
     def __str__(self) -> str:
-        stages = ", ".join(f"{name} {format_bytes(n)}" for name, n in self.stages.items() if n)
-        return f"freed {format_bytes(self.freed_bytes)}" + (f" ({stages})" if stages else "")
+        freed = {name: n for name, n in self.stages.items() if n and name != "caches"}
+        stages = ", ".join(f"{name} {format_bytes(n)}" for name, n in freed.items())
+        text = f"freed {format_bytes(self.freed_bytes)}" + (f" ({stages})" if stages else "")
+        if returned := self.stages.get("caches"):
+            return f"{text}, and gave {format_bytes(returned)} of free memory back to the system"
+        return text
 
 
 def in_julia(stage: str) -> int:

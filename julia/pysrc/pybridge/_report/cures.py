@@ -20,13 +20,13 @@ _STEPS: dict[Kind, str] = {  # in order: a part cannot be named once its variabl
     "context": "use ctx.save_for_backward, since a Function's ctx and its output hold each other",
     "gradient": "set .grad to None on each tensor in gc.get_objects() where it has a grad_fn, "
     "since create_graph=True makes a cycle that no collector sees",
-    "outside": "del the object that it was given to, since compiled code or a running call has it",
+    "outside": "let any call or loop that uses it end, or del the compiled object that has it",
 }
 _LAST_STEPS: dict[Kind, str] = {  # by the kind of the row
     "ring": "call reclaim(); the next copy to or from a device makes them again",
     "bridge": "del the Python object for which Julia keeps it; then call reclaim()",
     "queued": "call reclaim(), or wait for the next call to Julia",
-    "uncollected": "call reclaim(); what that leaves is a variable of a running Julia function",
+    "uncollected": "call reclaim(); what that leaves is held by a running Julia function or loop",
 }
 # The kinds whose holder chose what to store.
 _STORING = frozenset({"variable", "attribute", "hook", "cache", "global", "constant", "running"})
@@ -49,7 +49,7 @@ def _steps(holders: Sequence[Owner]) -> list[str]:
         name, step = spell_path(holder.path).removeprefix("Julia's "), _STEPS[holder.kind]
         function, is_local, variable = name.partition("(): ")
         if is_local and "{}" in step:
-            name, step = variable, f"{step} in {function}()"
+            name, step = variable, f"in {function}(), {step}"
         names.setdefault(step, {})[name] = None
     return [step.replace("{}", ", ".join(named), 1) for step, named in names.items()]
 

@@ -5,6 +5,7 @@ import types
 from typing import Any
 
 from pybridge import _torch_private as private
+from pybridge._report.graph import is_node
 from pybridge._report.julia import Julia
 from pybridge._report.owners import GRADIENT, UNCOLLECTED
 from pybridge._report.walk import Root, Walk
@@ -39,12 +40,11 @@ def visit_nameless(
     walk: Walk, torch: Any, julia: Julia, strays: dict[int, Any], outside: dict[int, int]
 ) -> None:
     """`outside` counts the references to each of the `strays` that the heap does not explain."""
-    # A storage's own tensors keep its Python object, so that says nothing about who holds it.
-    left = {
-        key: x
-        for key, x in strays.items()
-        if not walk.has_seen(x) and type(x) is not torch.UntypedStorage
-    }
+    # torch keeps the Python object of a storage or a node, so that says nothing of who holds it.
+    kinds = set(map(type, strays.values()))
+    context = torch.autograd.function.BackwardCFunction
+    mute = {torch.UntypedStorage, *(x for x in kinds if is_node(x) and not issubclass(x, context))}
+    left = {key: x for key, x in strays.items() if not walk.has_seen(x) and type(x) not in mute}
     tensors = [x for x in left.values() if issubclass(type(x), torch.Tensor)]
     # What a graph keeps seems to be held from outside, so whoever holds the graph goes first.
     in_graphs = walk.kept_by_graphs_of(tensors) if tensors else set()

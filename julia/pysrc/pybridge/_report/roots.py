@@ -106,23 +106,16 @@ def _in_julia(julia: Julia, *kinds: Kind) -> Iterator[Root]:
 
 def walk_everything(torch: Any, julia: Julia, references: References) -> list[Found]:
     frames = _frames()
-    found = _walk_from(frames, torch, julia, references)
-    # While the search held a frame's copy of its variables, `frame_locals` could not empty it.
-    for frame in frames:
-        frame_locals(frame)
-    return found
-
-
-def _walk_from(
-    frames: list[types.FrameType], torch: Any, julia: Julia, references: References
-) -> list[Found]:
-    heap = gc.get_objects()  # first, so that it has none of the walk's own objects
+    # Before the heap is listed, or `frame_locals` could not empty a frame's copy of its variables.
+    callers, outer = list(_locals(frames[:1])), list(_locals(frames[1:]))
+    heap = gc.get_objects()  # before the walk, so that it has none of the walk's own objects
     walk, shell = Walk(torch, julia, references), running_shell()
     namespace = shell.user_ns if shell else instance_dict(sys.modules.get("__main__"))
     hidden = shell.user_ns_hidden if shell else {}
     classes = [x for x in heap if issubclass(type(x), type)]
     # Each of these leads everywhere, under a name that would tell the user nothing.
     walk.fence_off([shell, hidden, julia, julia.holds, *julia.holds])
+    walk.fence_off([*callers, *outer])
     walk.fence_off([*frames, *(frame.f_globals for frame in frames)])
     walk.fence_off([instance_dict(shell), namespace, *map(_members, classes)])
     walk.fence_off(map(instance_dict, list(sys.modules.values())))
@@ -136,15 +129,15 @@ def _walk_from(
         if not (name in hidden and hidden[name] is value)
     ]
     errors = (Root(f"sys.{x}", getattr(sys, x, None), "traceback") for x in STORED_ERRORS)
-    walk.visit([*variables, *_locals(frames[:1])])
+    walk.visit([*variables, *callers])
     walk.visit(_shell_roots(shell) if shell else errors)
     walk.visit(_in_julia(julia, "global", "constant"))
     walk.visit([Root("pybridge's pinned buckets", idle_rings, "ring")])
 
-    strays, within = _search(heap, walk, torch, julia, frames)
+    strays, within = _search(heap, walk, torch, julia, outer)
     del heap
     outside = references_from_outside(strays)  # before the walk adds references of its own
-    walk.visit(_locals(frames[1:]), within)
+    walk.visit(outer, within)
     walk.visit(_other_modules(frames, namespace, within), within)
     walk.visit(_classes(classes, within), within)
     walk.visit((Root(f"get_ipython().{k}", x) for k, x in instance_dict(shell).items()), within)
@@ -158,7 +151,7 @@ def _walk_from(
 
 
 def _search(
-    heap: list[Any], walk: Walk, torch: Any, julia: Julia, frames: list[types.FrameType]
+    heap: list[Any], walk: Walk, torch: Any, julia: Julia, outer: list[Root]
 ) -> tuple[dict[int, Any], set[int]]:
     """The objects that lead to memory and are not yet seen; and the ids of all that lead to it."""
     kinds = set(map(type, heap))
@@ -171,7 +164,7 @@ def _search(
         if type(x) in kinds and not walk.has_seen(x)
         if type(x) not in wrappers or julia.holds_in(x)
     ]
-    variables = [root.value for root in _locals(frames[1:])]
+    variables = [root.value for root in outer]
     for module in list(sys.modules.values()):  # `gc.freeze` takes these out of the heap
         variables += instance_dict(module).values()
     holders += untracked_holders(heap, variables, set(map(id, holders)), torch.Tensor)

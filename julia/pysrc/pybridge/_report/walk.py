@@ -100,16 +100,14 @@ class Walk:
 
     def visit(self, roots: Iterable[Root], within: Container[int] | None = None) -> None:
         """Walk from `roots`, through only the objects whose ids are `within`, if that is given."""
-        queue: collections.deque[_Step] = collections.deque()
+        models: list[_Step] = []  # first: a model's weights are the model's, whoever else has them
+        others: list[_Step] = []
         shared: dict[Any, Owner] = {}
         for name, value, kind, made_at in roots:
             owner = shared.setdefault((name, made_at), Owner((name,), kind, made_at))
             step = _Step(value, owner, owner, owner.path, _MOST_DIVISIONS * (kind == "variable"))
-            if issubclass(type(value), self._torch.nn.Module):
-                queue.appendleft(step)  # a model's weights are the model's, whoever else has them
-            else:
-                queue.append(step)
-        self._run(queue, within)
+            (models if issubclass(type(value), self._torch.nn.Module) else others).append(step)
+        self._run(collections.deque([*models, *others]), within)
 
     def visit_graphs(self) -> None:
         """Walk the graphs of the tensors found so far, and the tensors that they are views of."""
