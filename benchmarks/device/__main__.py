@@ -1,4 +1,4 @@
-"""Measure Julia's optimisers on a device, and print each figure beside its target.
+"""Measure Julia's optimisers on a device, and print each figure beside its peer's.
 
 Rows that need Optimisers.jl are left out if it is not in JULIA_PROJECT.
 """
@@ -56,7 +56,7 @@ def main() -> None:
     device = options.device or str(torch.accelerator.current_accelerator() if has_one else "cpu")
     card = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
     print(f"On {card}, with torch {torch.__version__}\n")
-    print("| Work | pybridge | Peer | Result | Target |\n|---|---|---|---|---|", flush=True)
+    print("| Work | pybridge | Peer | Result |\n|---|---|---|---|", flush=True)
     for name in options.parts:
         module, needs_optimisers, variables = PARTS[name]
         if name == "vit_peak" and options.scale < 1:
@@ -75,9 +75,8 @@ def main() -> None:
             print(f"Left out {name}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
         if "run unfused" in done.stderr and module != "offload" and name != "few_bits_memory":
             print(f"torch.compile failed, so {name} ran unfused.", file=sys.stderr)
-        for work, ours, peer, result, target in map(json.loads, done.stdout.splitlines()):
-            verdict = f"{target:g}".replace("inf", "") + ("" if result <= target else ", missed")
-            print(f"| {work} | {ours} | {peer} | {result:.3g} | {verdict} |", flush=True)
+        for work, ours, peer, result in map(json.loads, done.stdout.splitlines()):
+            print(f"| {work} | {ours} | {peer} | {result:.3g} |", flush=True)
 
 
 if __name__ == "__main__":

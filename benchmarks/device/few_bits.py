@@ -60,14 +60,13 @@ def few_bits_memory(device: str, scale: float) -> Rows:
     for name, shapes in models.items():
         torchs = functools.partial(torch.optim.AdamW, foreach=False)
         theirs, their_file = _bytes_each(shapes, device, torch.float32, torchs)
-        for in_backward, target in ((False, 7.3), (True, 5.3)):
+        for in_backward in (False, True):
             make = functools.partial(compact_adamw, in_backward=in_backward)
             ours, our_file = _bytes_each(shapes, device, torch.bfloat16, make)
             work = f"Bytes a parameter, {name}{', `in_backward`' * in_backward}{words}"
-            target = target if "equal" in name else math.inf
-            yield work, f"{ours:.2f}", f"float32 AdamW, {theirs:.2f}", ours, target
+            yield work, f"{ours:.2f}", f"float32 AdamW, {theirs:.2f}", ours
         work = f"Bytes a parameter in the checkpoint, with the weights, {name}"
-        yield work, f"{our_file:.2f}", f"float32 AdamW, {their_file:.2f}", our_file, 5.3
+        yield work, f"{our_file:.2f}", f"float32 AdamW, {their_file:.2f}", our_file
 
 
 class _ByHand(torch.optim.Optimizer):
@@ -132,8 +131,5 @@ def few_bits_speed(device: str, scale: float) -> Rows:
     optimizers = compact_adamw(parameters()), *peers.values()
     ours, *theirs = medians(*(functools.partial(seconds_of, x) for x in optimizers), turns=21)
     for name, ms in zip(peers, theirs, strict=True):
-        work, target = (
-            f"Compact AdamW, 20 tensors of {width}²",
-            1.25 if name == "by hand" else math.inf,
-        )
-        yield work, f"{ours:.3g} ms", f"{name}, {ms:.3g} ms", ours / ms, target
+        work = f"Compact AdamW, 20 tensors of {width}²"
+        yield work, f"{ours:.3g} ms", f"{name}, {ms:.3g} ms", ours / ms

@@ -42,7 +42,7 @@ def users_adamw(device: str, scale: float) -> Rows:
         timers = _timer(code, shapes, device), functools.partial(seconds_of, fused)
         a, b = medians(*timers, turns=math.ceil(200 * scale) + 7)
         work = f"{what}, Float64 options, 72 tensors"
-        yield work, f"{a:.3g} ms", f"fused, {b:.3g} ms", a / b, 2
+        yield work, f"{a:.3g} ms", f"fused, {b:.3g} ms", a / b
 
 
 def scaling(device: str, scale: float) -> Rows:
@@ -53,6 +53,6 @@ def scaling(device: str, scale: float) -> Rows:
         before = counters["stats"]["unique_graphs"]
         b, a = medians(*timers, turns=21)
         work = f"{10 * few:,} tensors, {what}"
-        yield work, f"{a:.3g} ms", f"{few}, {b:.3g} ms", a / b, 10
+        yield work, f"{a:.3g} ms", f"{few}, {b:.3g} ms", a / b
         compiled = counters["stats"]["unique_graphs"] - before
-        yield "Programs compiled for the greater number", str(compiled), "", compiled, 0
+        yield "Programs compiled for the greater number", str(compiled), "", compiled

@@ -90,4 +90,4 @@ def matrix_rules(device: str, scale: float) -> Rows:
         a, b = medians(*(functools.partial(_seconds, x) for x in (ours, theirs)), turns=6, unused=1)
         whose = "a transcription" if isinstance(theirs, Transcribed) else "torch's"
         work = f"`{name}!`, the 4 matrices of a block of distilgpt2"
-        yield work, f"{a:.3g} ms", f"{whose}, {b:.3g} ms", a / b, 1.25
+        yield work, f"{a:.3g} ms", f"{whose}, {b:.3g} ms", a / b

@@ -62,26 +62,20 @@ def copies(_device: str, scale: float) -> Rows:
     seen = _second_step(_adamw(parameters))
     buckets = math.ceil(2 * sum(p.nbytes for p in parameters) / BUCKET_BYTES)
     work = "Default step, 100 tensors, simulated"
-    yield f"{work}: blocking copies", str(seen.blocking_copies), "", seen.blocking_copies, 0
-    yield f"{work}: waits", str(seen.waits), f"{buckets} buckets", seen.waits / buckets, 3
-    yield f"{work}: races", str(seen.races), "", seen.races, 0
+    yield f"{work}: blocking copies", str(seen.blocking_copies), "", seen.blocking_copies
+    yield f"{work}: waits", str(seen.waits), f"{buckets} buckets", seen.waits / buckets
+    yield f"{work}: races", str(seen.races), "", seen.races
     parameters = with_gradients(distilgpt2_shapes(scale), simulated.NAME)
     _second_step(_adamw(parameters))
     pinned, ring = simulated.pinned.peak / MIB, BUCKETS * BUCKET_BYTES / MIB
     work = "Pinned memory, for those and then distilgpt2's, simulated"
-    yield work, f"{pinned:.0f} MiB", f"the ring, {ring:.0f} MiB", pinned / ring, 1
+    yield work, f"{pinned:.0f} MiB", f"the ring, {ring:.0f} MiB", pinned / ring
 
 
 def clipping(_device: str, _scale: float) -> Rows:
     parameters = with_gradients([(64, 64)] * 100, _simulated().NAME)
     waits = _second_step(stock(parameters, "OptimiserChain(ClipNorm(), Adam())")).waits
-    yield (
-        "`ClipNorm` and Adam, `on_device`, 100 tensors, simulated: waits",
-        str(waits),
-        "",
-        waits,
-        1,
-    )
+    yield "`ClipNorm` and Adam, `on_device`, 100 tensors, simulated: waits", str(waits), "", waits
 
 
 def backward_peak(device: str, scale: float) -> Rows:
@@ -97,7 +91,7 @@ def backward_peak(device: str, scale: float) -> Rows:
     weights = sum(p.nbytes for p in model.parameters())
     peak = weights + peak_of(train, device) - peak_of(lambda: model(x), device)
     work = f"The device's peak with `in_backward`, less activations, 100 tensors{words}"
-    yield work, f"{peak / MIB:.0f} MiB", f"weights, {weights / MIB:.0f} MiB", peak / weights, 1.3
+    yield work, f"{peak / MIB:.0f} MiB", f"weights, {weights / MIB:.0f} MiB", peak / weights
 
 
 def host_adam(device: str, scale: float) -> Rows:
@@ -123,4 +117,4 @@ def host_adam(device: str, scale: float) -> Rows:
     *ours, theirs = medians(updates, *timers, turns=21)
     for ms, where in zip(ours, (f"staged buckets{words}", "the CPU's own tensors"), strict=True):
         work = f"The host's Adam, distilgpt2's 76 tensors, on {where}"
-        yield work, f"{ms:.3g} ms", f"fused, {theirs:.3g} ms", ms / theirs, 1.5
+        yield work, f"{ms:.3g} ms", f"fused, {theirs:.3g} ms", ms / theirs

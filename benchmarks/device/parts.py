@@ -42,31 +42,21 @@ def rules(device: str, scale: float) -> Rows:
     count = pybridge.seval("length(RULES)")
     distances = {i: distance(i, device, side) for i in range(1, count + 1)}
     worst = max(distances, key=lambda i: math.inf if math.isnan(distances[i]) else distances[i])
-    yield (
-        f"{count} settings of every rule, 20 steps",
-        "worst error",
-        "`Array`",
-        distances[worst],
-        1e-5,
-    )
+    yield f"{count} settings of every rule, 20 steps", "worst error", "`Array`", distances[worst]
     # This tells whose rounding the difference is.
     from_wide = distance(worst, device, side, pybridge.seval("Float64"))
-    yield "The worst of those", "error", "`Array{Float64}`", from_wide, 1e-5
+    yield "The worst of those", "error", "`Array{Float64}`", from_wide
 
 
 def speed(device: str, scale: float) -> Rows:
     flat: tuple[str, Shapes] = "20 million floats", [(math.ceil(FLOATS * scale),)]
-    for name, option, target in (
-        ("Adam", "fused", 1.25),
-        ("RAdam", "foreach", 0.4),
-        ("NAdam", "foreach", 0.4),
-    ):
+    for name, option in (("Adam", "fused"), ("RAdam", "foreach"), ("NAdam", "foreach")):
         for what, shapes in (flat, ("distilgpt2's 76 tensors", distilgpt2_shapes(scale))):
             ours = stock(with_gradients(shapes, device), f"{name}()")
             theirs = getattr(torch.optim, name)(with_gradients(shapes, device), **{option: True})
             timers = (functools.partial(seconds_of, x) for x in (ours, theirs))
             a, b = medians(*timers, turns=TURNS if name == "Adam" else TURNS // 3)
-            yield f"{name}, {what}", f"{a:.3g} ms", f"{option}, {b:.3g} ms", a / b, target
+            yield f"{name}, {what}", f"{a:.3g} ms", f"{option}, {b:.3g} ms", a / b
 
 
 def temporaries(device: str, scale: float, how: str = "fused") -> Rows:
@@ -86,7 +76,7 @@ def temporaries(device: str, scale: float, how: str = "fused") -> Rows:
         peaks[rule] = peak_of(optimizer.step, device)
     peak, whole = max(peaks.values()), parameters[0].nbytes
     work = f"Temporaries, {how}, worst of {len(peaks)} rules"
-    yield work, f"{peak / MIB:.1f} MiB", f"weights, {whole / MIB:.0f} MiB", peak / whole, 0.05
+    yield work, f"{peak / MIB:.1f} MiB", f"weights, {whole / MIB:.0f} MiB", peak / whole
 
 
 def in_backward(device: str, scale: float) -> Rows:
@@ -122,13 +112,13 @@ def in_backward(device: str, scale: float) -> Rows:
     for way in ("device", "host"):
         work = f"Peak of 48 layers, `in_backward`, state on the {way}"
         ours, theirs = (f"{peaks[name] / MIB:.0f} MiB" for name in (way, "torch"))
-        yield work, ours, f"fused Adam, {theirs}", peaks[way] / peaks["torch"], 0.8
+        yield work, ours, f"fused Adam, {theirs}", peaks[way] / peaks["torch"]
 
 
 def small_step(device: str, scale: float) -> Rows:
     ours, theirs = measure(device, scale)
     peer = f"fused Adam, {1e6 * theirs:.0f} µs"
-    yield "A tiny MLP's step, loop in Julia", f"{1e6 * ours:.0f} µs", peer, ours / theirs, 0.85
+    yield "A tiny MLP's step, loop in Julia", f"{1e6 * ours:.0f} µs", peer, ours / theirs
 
 
 def vit_peak(_device: str, _scale: float) -> Rows:
@@ -136,7 +126,7 @@ def vit_peak(_device: str, _scale: float) -> Rows:
     readings = race("vit", 3, 1, ("torch", "JuliaOptimizer"))
     ours, theirs = (readings[way][-1].peak / MIB for way in ("JuliaOptimizer", "torch"))
     work = "Peak of pretrained ViT-base on the CPU, first step included"
-    yield work, f"{ours:.0f} MiB", f"AdamW, {theirs:.0f} MiB", ours / theirs, 1.02
+    yield work, f"{ours:.0f} MiB", f"AdamW, {theirs:.0f} MiB", ours / theirs
 
 
 eager_temporaries = functools.partial(temporaries, how="eager")

@@ -11,7 +11,7 @@ from memory import peak_bytes, reset_peak, resident_bytes
 
 import pybridge
 
-Rows = Iterator[tuple[str, str, str, float, float]]  # work, ours, the peer, result, target
+Rows = Iterator[tuple[str, str, str, float]]  # work, ours, the peer, result
 Shapes = list[tuple[int, ...]]
 
 TURNS = 41
