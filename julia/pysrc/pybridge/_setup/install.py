@@ -112,7 +112,7 @@ def _prepare_juliacall(julia: Julia) -> None:
 
 
 def _check_round_trip(host: str, julia: Julia) -> None:
-    way = " through juliacall" if host == "juliacall" else ""
+    way = " (juliacall host)" if host == "juliacall" else ""
     _say(f"precompiling PyBridge, and sending a tensor to Julia and back{way}")
     if not try_round_trip({"PYBRIDGE_HOST": host, "PYBRIDGE_JULIA": str(julia.executable)}):
         raise SetupError(
