@@ -6,6 +6,8 @@ through a pullback's arithmetic instead, and throws where its value is wanted.
 """
 struct UnknownGradient <: Real
     keyword::Union{Nothing, Symbol} # `nothing` for a number that is about to meet one
+
+    UnknownGradient(keyword::Union{Nothing, Symbol}) = new(keyword)
 end
 
 function refuse_unknown((; keyword)::UnknownGradient)
