@@ -108,8 +108,9 @@ def test_a_cure_names_the_holders_and_no_others(kind):
     need_saved_tensors()
     heap, name, steps = CURES[kind]
     code = f"""{IMPORT}heaps.run([])\n{textwrap.dedent(heap)}
+before = heaps.allocated()
 row = next(row for row in pybridge.report().holders if row.name == {name!r})
-print(json.dumps([row.cure, heaps.cure(row, heaps.random.Random(0))]))
+print(json.dumps([row.cure, heaps.cure(row, before, heaps.random.Random(0))]))
 """
     cure, share = json.loads(run_warm(code).stdout)
     assert cure.partition("; then call reclaim()")[0] == steps

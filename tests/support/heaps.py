@@ -142,7 +142,7 @@ STATEMENTS = [
     "sys.last_value = failure({any})",
 ]
 JULIA_VALUES = [
-    ("optimizer", "stepped(pybridge.JuliaOptimizer({model}.parameters(), seval('rule')))"),
+    ("optimizer", "stepped(pybridge.JuliaOptimizer({model}.parameters(), seval('rule'), lr=1))"),
     ("other", "seval('x -> Ref(keep(x))')({tensor})"),
     ("other", "seval('x -> (kept = keep(x); () -> kept)')({box})"),
     ("other", "seval('n -> Ref(zeros(Float32, n * 2^18))')({n})"),
@@ -276,12 +276,11 @@ def actions_of(cure):
     return actions
 
 
-def cure(row, rng):
+def cure(row, before, rng):
     """The share of the row that its cure frees. A variable that it names must have mattered."""
     actions = actions_of(row.cure)
     variables = [x for x in actions if re.fullmatch(r"v\d+|json\.\w+|Log\.\w+", x[1])]
     last = rng.choice(variables) if variables and len(actions) > 1 else None
-    before = allocated()
     for action, name in (x for x in actions if x is not last):
         action(name)
     pybridge.reclaim()
@@ -303,10 +302,11 @@ def check(seed, *, julia):
         if seed % 8:  # mostly, so that no other garbage makes up for a cure that fails
             pybridge.reclaim()
         for _ in range(ROWS):
+            before = allocated()  # first, or the report's own garbage would count as freed
             row = next(iter(pybridge.report().holders), None)
             if row is None or row.nbytes < LEAST_ROW:
                 break
-            shares.append(cure(row, rng))
+            shares.append(cure(row, before, rng))
             assert shares[-1] >= 0.9, f"the cure freed {shares[-1]:.0%}"
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}, row {len(shares)}: {row}", *lines]))
@@ -342,8 +342,9 @@ def run(seeds, *, julia=False):
     exec("checkpoint(abs, leaf(), use_reentrant=False)", MAIN)  # which imports much
     if julia:
         pybridge.seval(f"const KEPT = []; {JULIA_RESET}")
-        pybridge.seval('rule(x, dx, state) = (get!(() -> zero(x), state, "sum") .+= dx; nothing)')
-    gc.collect()
+        pybridge.seval('rule(x, dx, s; lr) = (get!(() -> zero(x), s, "sum") .+= dx; nothing)')
+    pybridge.report()  # the first imports modules, which would count against its cure
+    pybridge.reclaim()
     gc.freeze()  # so that a report and a collection see only the heap
     exec("class Log: ...", MAIN)
     return [check(seed, julia=julia) for seed in seeds]
