@@ -94,8 +94,14 @@ def test_reclaim_frees_what_the_report_charges_to_the_history_and_says_so(notebo
     row = "row = pybridge.report().holders[0]; print(row.name, row.nbytes, row.cure, sep='|')"
     name, nbytes, cure = notebook.run(row).split("|")
     assert (name, int(nbytes)) == ("Out[3]", 2**24) and cure.startswith("run %reclaim; then call")
-    freed = re.match(r"Dropped Out\[3\]; freed ([\d.]+) MiB", notebook.run("%reclaim"))
-    assert 15.5 < float(freed[1]) < 20
+    notebook.run("pybridge.reclaim();")
+
+    def freed_mib(dropped):
+        said = re.match(rf"Dropped {dropped}; freed ([\d.]+) (\w+)", notebook.run("%reclaim"))
+        return float(said[1]) / {"B": 2**20, "KiB": 2**10, "MiB": 1}[said[2]]
+
+    # Its search of Julia leaves some garbage there each time, which it frees too.
+    assert freed_mib(r"Out\[3\]") - freed_mib("nothing") == pytest.approx(16, abs=1)
     assert notebook.in_use() < 2**20
 
 
