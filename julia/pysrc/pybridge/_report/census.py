@@ -117,10 +117,10 @@ def _is_julias(holding: Holding) -> bool:
 
 def _holders_of(block: list[Holding], references: References) -> Owners:
     holders = references.owners_of(id(x.found.value) for x in block)
+    if len({x.storage for x in block if x.counts}) == 1:
+        return holders
     # A borrower holds its lender from C++, so the lender seems to have a holder of its own.
-    is_lent = len({x.storage for x in block if x.counts}) > 1
-    known = is_lent and frozenset(x for x in holders if x.kind != "outside" and x is not OPAQUE)
-    return known or holders
+    return frozenset(x for x in holders if x.kind != "outside" and x is not OPAQUE) or holders
 
 
 def take_census(*, with_arrays: bool) -> Census:
@@ -153,8 +153,10 @@ def take_census(*, with_arrays: bool) -> Census:
         graphs[node.owner, references.owners_of([id(node.value)])].append(node)
     for (owner, holders), members in graphs.items():
         sizes = [graph.node_bytes(type(node.value)) for node in members]
-        for node, nbytes in zip(members, sizes, strict=True) if sum(sizes) >= _LEAST_NODES else ():
-            account_of(owner, "cpu").charge(node, nbytes, holders)
+        if sum(sizes) >= _LEAST_NODES:
+            account = account_of(owner, "cpu")
+            for node, nbytes in zip(members, sizes, strict=True):
+                account.charge(node, nbytes, holders)
 
     return Census(
         list(accounts.values()),

@@ -21,8 +21,9 @@ def of_storage(storage: Any) -> Extent:
 def of_array(array: Any) -> Extent:
     whole, kind = whole_array(array), array_class()
     start, _ = kind.__array_interface__.__get__(whole)["data"]
-    is_dense = kind.flags.__get__(whole).forc
-    return Extent("cpu", start, start + min(kind.nbytes.__get__(whole), 2**63 if is_dense else 1))
+    nbytes, is_dense = kind.nbytes.__get__(whole), kind.flags.__get__(whole).forc
+    # Only a strided array's first byte is surely its own: the rest may lie before it.
+    return Extent("cpu", start, start + (nbytes if is_dense else min(nbytes, 1)))
 
 
 def storages(torch: Any, tensor: Any) -> Iterator[tuple[Any, int]]:

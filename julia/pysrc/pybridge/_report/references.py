@@ -47,7 +47,6 @@ class References:
     def needed(self, owners: Iterable[Owner]) -> list[Owner]:
         """Those to act on: not an attribute whose object goes with the others."""
         active = dict.fromkeys(owner for owner in owners if owner.kind not in PASSIVE)
-
         return [owner for owner in active if not self._goes_with(owner, active)]
 
     def _goes_with(self, owner: Owner, others: Container[Owner]) -> bool:
