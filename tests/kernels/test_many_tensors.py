@@ -60,6 +60,15 @@ def test_a_formula_is_called_once(device, monkeypatch):
     assert len(made) == 2 * 40, "only the first step, which makes the state, takes each in turn"
 
 
+@pytest.mark.ecosystem
+def test_a_stock_rule_is_traced_once_whatever_the_axes(device, traces):
+    shapes = [(2, 3), (3,), (0, 2), (2, 2, 2), (5000,), (1, 1)]
+    found = trained(optimisers("O.AdamW(0.1, (0.9, 0.99), 0.1)"), device, shapes, on_device=True)
+    assert traces == [2] + [1] + [2] * 2, "one for the empty tensor, unless it has no gradient"
+    expected = trained(optimisers("O.AdamW(0.1, (0.9, 0.99), 0.1)"), "cpu", shapes)
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
 FORMULAS = [
     't = state["t"] = get(state, "t", 0) + 1; x .-= dx ./ t',
     "x .-= ndims(x) .* dx .+ (x isa AbstractMatrix)",

@@ -29,7 +29,8 @@ function step_on_device!(
     updates = Any[group_update(rule, options, only_starts) for (options, _) in groups]
     negated = Bool[is_negated(options) && !only_starts for (options, _) in groups]
     function attempt(; bundles::Bool, is_trial::Bool)
-        is_compact, counts = ask(:form_units, resident, bundles; own = true)
+        # A formula may ask for `ndims`, and a rule that acts by element never does.
+        is_compact, counts = ask(:form_units, resident, bundles, is_trial; own = true)
         units = [updates[i] => negated[i] for i in eachindex(groups) for _ in 1:counts[i]]
         return step_units!(
             DeviceStep(; resident, widens = takes_float32(rule), is_compact, is_trial),

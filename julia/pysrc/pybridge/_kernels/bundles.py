@@ -18,12 +18,17 @@ class Bundle:
         self.lengths = [x.numel() for x in members]
 
 
-def kinds_of(parameters: list[Any], gradients: list[Any], states: list[Any]) -> dict[int, Any]:
-    """By index, for those that can be bundled, what they must have in common."""
+def kinds_of(
+    parameters: list[Any], gradients: list[Any], states: list[Any], sees_axes: bool
+) -> dict[int, Any]:
+    """By index, for those that can be bundled, what they must have in common.
+
+    That includes their number of axes, if the rule `sees_axes`.
+    """
     kinds, spans, odd = {}, [], set[int]()
     for i, (weights, gradient, state) in enumerate(zip(parameters, gradients, states, strict=True)):
         shape, device = gradient.shape, weights.device
-        kind = [device, len(shape), *state]
+        kind = [device, sees_axes and len(shape), *state]
         for value in (weights, gradient, *state.values()):
             if type(value) is Compact:
                 kind.append(value.extra.dtype)

@@ -68,7 +68,10 @@ def _outline_of_compact(whole: Compact) -> tuple[Any, ...]:
 
 
 def outline_of_all(members: list[Any]) -> tuple[Any, ...]:
-    """As one long array of their rank. Its address is made up, so that it overlaps nothing."""
+    """As one long array, with as many axes as the first.
+
+    Its address is made up, so that it overlaps nothing.
+    """
     bundle, is_compact = Bundle(members), type(members[0]) is Compact
     first = members[0].main if is_compact else members[0]
     length, ones = sum(bundle.lengths), first.ndim - 1

@@ -26,12 +26,12 @@ class Resident(Work):
         self._compact: dict[int, State] = {}  # by unit: new entries, which its kernels fill
         align(self.parameters)
 
-    def form_units(self, bundles: bool) -> tuple[bool, tuple[int, ...]]:
+    def form_units(self, bundles: bool, sees_axes: bool) -> tuple[bool, tuple[int, ...]]:
         """Whether their state is compact, and how many each group has."""
         self._weights: list[Any] = self.parameters
         if self._open:
             self._weights = [self._extended(i, p) or p for i, p in enumerate(self.parameters)]
-        kinds = kinds_of(self._weights, self.gradients, self.states) if bundles else {}
+        kinds = kinds_of(self._weights, self.gradients, self.states, sees_axes) if bundles else {}
         self.units, self.done, self._compact = [], None, {}
         counts, start = [], 0
         for _, count in self.groups:
