@@ -181,6 +181,6 @@ holds (`lent`, `lent_bytes`), and the Julia collections that PyBridge has asked 
 """
 function stats()
     can_enter() && guarded(drain!)
-    names = fieldnames(Ledger)[1:6] # the rest are for PyBridge itself
-    return NamedTuple{names}(map(name -> getfield(LEDGER, name), names))
+    (; borrowed, borrowed_bytes, lent, lent_bytes, minor_collections, full_collections) = LEDGER
+    return (; borrowed, borrowed_bytes, lent, lent_bytes, minor_collections, full_collections)
 end
