@@ -169,3 +169,25 @@ print(json.dumps([lines_for(n) for n in (0, 1000, 4000)]))
 """
     none, few, many = json.loads(run_warm(code).stdout)
     assert 3 < (many - none) / (few - none) < 5
+
+
+@pytest.mark.no_julia
+def test_a_long_way_back_to_a_module_costs_no_walk_of_the_whole_heap():
+    code = f"""{IMPORT}heaps.run([])
+def lines_for(depth):
+    json.kept = torch.ones(2**20)
+    for _ in range(depth):
+        json.kept = [json.kept]
+    count = __import__("itertools").count()
+    def trace(*_):
+        next(count)
+        return trace
+    sys.settrace(trace)
+    name = pybridge.report().holders[0].name
+    sys.settrace(None)
+    return name, next(count)
+print(json.dumps([lines_for(depth) for depth in (1, 100)]))
+"""
+    (near, few), (far, many) = json.loads(run_warm(code).stdout)
+    assert near.startswith("json.kept") and far.startswith("json.kept")
+    assert many < 1.1 * few

@@ -3,18 +3,20 @@
 Walking every module forwards takes seconds, so that walk is confined to what leads to memory.
 """
 
+import bisect
 import collections
 import gc
 import itertools
 import sys
 import types
+from array import array as packed
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pybridge._report.edges import array_class, last_base, whole_array
 
-_MOST_LEVELS = 16
-_AT_ONCE = 256  # objects whose referents are searched in one call
+_MOST_LEVELS = 16  # of dicts and tuples that the collector does not list
+_AT_ONCE = 256  # objects; a list for each of many more would start a collection
 _LEAST_ARRAY = 2**16  # bytes; libraries keep many smaller arrays, which no tensor shares
 
 
@@ -22,12 +24,36 @@ def _by_id(objects: Iterable[Any]) -> dict[int, Any]:
     return {id(x): x for x in objects}
 
 
-def _referrers(wanted: Iterable[int], heap: list[Any]) -> Iterator[Any]:
-    misses = set(wanted).isdisjoint
-    for start in range(0, len(heap), _AT_ONCE):
-        some = heap[start : start + _AT_ONCE]
-        if not misses(map(id, gc.get_referents(*some))):
-            yield from (x for x in some if not misses(map(id, gc.get_referents(x))))
+class _Referrers:
+    """Who among `objects` refers to what. It reads them once, however long a way back is."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        import numpy  # here, since importing pybridge must not need it
+
+        counts, targets = packed("i"), packed("Q")
+        for start in range(0, len(objects), _AT_ONCE):
+            referents = list(map(gc.get_referents, objects[start : start + _AT_ONCE]))
+            counts.extend(map(len, referents))
+            targets.extend(map(id, itertools.chain(*referents)))
+        ids = numpy.asarray(targets)
+        sources = numpy.arange(len(objects), dtype=numpy.int32).repeat(counts)[ids.argsort()]
+        ids.sort()
+        self._objects, self._sources, self._targets = objects, sources.data, targets
+
+    def of(self, key: int) -> Iterator[Any]:
+        """Those that refer to the object with this id, in their own order."""
+        start, stop = (f(self._targets, key) for f in (bisect.bisect_left, bisect.bisect_right))
+        return map(self._objects.__getitem__, sorted(self._sources[start:stop]))
+
+    def leading_to(self, keys: Iterable[int], passes: Callable[[Any], bool]) -> dict[int, Any]:
+        """By id, all that lead to one of `keys`, through only those that `passes` accepts."""
+        found, queue = dict[int, Any](), list(keys)
+        for key in queue:
+            for x in self.of(key):
+                if id(x) not in found and passes(x):
+                    found[id(x)] = x
+                    queue.append(id(x))
+        return found
 
 
 def _may_share_a_tensor(array: Any, tensor_class: type) -> bool:
@@ -56,8 +82,8 @@ def untracked_holders(
         for x in itertools.chain(*levels)
         if id(x) in known or (issubclass(type(x), array) and _may_share_a_tensor(x, tensor_class))
     )
-    for level in reversed(levels) if found else ():
-        found.update(_by_id(_referrers(found, level)))
+    if found:
+        found |= _Referrers(list(itertools.chain(*levels))).leading_to(found, lambda _: True)
     return list(found.values())
 
 
@@ -75,16 +101,10 @@ def ancestry(
         is_root = issubclass(type(x), (type, types.ModuleType))
         return not (is_known(x) or is_root or id(x) in passed)
 
-    heap = list(itertools.filterfalse(is_known, heap))
-    found = _by_id(filter(is_new, holders))
-    level = list(map(id, holders))
-    for _ in range(_MOST_LEVELS):
-        if not level:
-            return found
-        parents = _by_id(x for x in _referrers(level, heap) if id(x) not in found and is_new(x))
-        found.update(parents)
-        level = list(parents)
-    return found | _by_id(filter(is_new, heap))
+    if not holders:
+        return {}
+    referrers = _Referrers(list(itertools.filterfalse(is_known, heap)))
+    return _by_id(filter(is_new, holders)) | referrers.leading_to(map(id, holders), is_new)
 
 
 def references_from_outside(objects: dict[int, Any]) -> dict[int, int]:
