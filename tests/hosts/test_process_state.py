@@ -315,3 +315,22 @@ def test_a_half_with_another_contract_is_refused(tmp_path):
     assert "disagree on newer. Install both from one release" in done.stderr
     code = "import pybridge; pybridge.seval('1')"
     assert "disagree on newer" in run_python(code, env={"PYTHONPATH": tmp_path}, status=1).stderr
+
+
+PROFILED = "using Profile; @profile sum(sin, 1:10^7); print(!isempty(Profile.fetch()))"
+
+
+@each_host
+def test_julias_profiler_is_refused_where_its_signal_would_end_python(host):
+    code = f"""
+    import pybridge, pytest
+    with pytest.raises(pybridge.JuliaError, match="SIGUSR1.*from a Julia program"):
+        pybridge.seval({PROFILED!r})
+    print(pybridge.seval("Profile.Allocs.@profile sum(rand(9)); 1"))
+    """
+    assert run_warm(code, host=host).stdout == "1\n"
+
+
+def test_julias_profiler_works_in_a_julia_program():
+    code = f'using PyBridge; PyBridge.pyimport("sys"); {PROFILED}'
+    assert run_julia(UNOPTIMISED, "-e", code).stdout == "true"
