@@ -135,6 +135,7 @@ class Offload:
         if step.is_step(trip.only_starts):
             assert parameter.grad is not None
             tensors.append(parameter.grad.detach().to_dense())
+            check_memory(tensors[-1], "a gradient")
             # The pieces of any other tensor may end inside a block.
             has_blocks = not step.stepper.bits.state or all(x.is_contiguous() for x in tensors)
             trip.is_by_pieces = step.stepper.is_elementwise and has_blocks

@@ -61,7 +61,9 @@ class Staging(Work):
             self.back_up(index + 1)
         if not self.manner.is_step:
             return values, values, name
-        gradient = self.gradients[index].to_dense().to(device, dtype)
+        if is_dense(gradient := self.gradients[index].to_dense()):
+            check_memory(gradient, "a gradient")
+        gradient = gradient.to(device, dtype)
         return values, gradient.neg() if negated else gradient, name
 
     def is_written_aside(self, index: int) -> bool:
