@@ -7,7 +7,7 @@ import torch
 from every_mode import compiling
 from test_on_device import NESTEROV, optimisers
 
-from pybridge import JuliaError, JuliaOptimizer, _torch_private, seval
+from pybridge import JuliaError, JuliaOptimizer, Objective, _torch_private, seval
 from pybridge._kernels import compiler, programs
 from pybridge._optimizer import resident
 
@@ -124,6 +124,37 @@ def test_a_formulas_error_is_that_of_its_parameter(device):
     with pytest.raises(JuliaError, match=r"\(3, 2\)") as caught:
         trained(seval("(x, dx) -> x .-= dx * dx"), device, [(2, 2), (2, 3)], on_device=True)
     assert "changed no weight" in caught.value.__notes__[-1]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("left", [0, 64])
+@pytest.mark.parametrize("freed", ["weights", "gradients"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_views_of_a_freed_storage_are_refused(device, dtype, freed, left, on_device):
+    flat = {x: torch.ones(2**18, device=device, dtype=dtype) for x in ("weights", "gradients")}
+    weights = [x.detach() for x in flat["weights"][32:].chunk(2)]
+    for weight, gradient in zip(weights, flat["gradients"][32:].chunk(2), strict=True):
+        weight.grad = gradient
+    rule = seval("(x, dx) -> (x .-= 2f0 .* dx .* dx; nothing)")
+    optimizer = JuliaOptimizer(weights, rule, on_device=on_device)
+    optimizer.step()
+    flat[freed].untyped_storage().resize_(left)
+    with pytest.raises(Exception, match=r"has been freed|outside its storage") as caught:
+        optimizer.step()
+    assert "changed no weight" in caught.value.__notes__[-1]
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_objectives_parts_are_not_bundled_past_their_hooks(staged, caplog):
+    model = torch.nn.ParameterList([torch.ones(2**16), torch.ones(2**16)])
+    with Objective(model, lambda model: sum(model).sum(), staged=staged) as obj:
+        weights = list(obj.named_parameters.values())
+        for weight in weights:
+            weight.grad = torch.ones(2**16)
+        rule = seval("(x, dx) -> (x .-= 2f0 .* dx .* dx; nothing)")
+        JuliaOptimizer(weights, rule, on_device=True).step()
+        assert [p.unique().tolist() for p in model] == [[-1], [-1]]
+    assert "unfused" not in caplog.text
 
 
 CHAINS = [

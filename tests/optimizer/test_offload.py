@@ -14,7 +14,7 @@ import pybridge
 from pybridge import JuliaError, JuliaOptimizer, Objective, seval
 from pybridge._memory import drop_idle_rings, pipeline
 from pybridge._memory.transfer import copy_all
-from pybridge._optimizer import offload, stepper
+from pybridge._optimizer import offload, resident, stepper
 
 BUCKET = 2**13
 DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
@@ -72,7 +72,10 @@ def trained(seed, device, rule, **options):
         optimizer.step()
     # Julia's broadcast on an array with no axes gives a number, and a kernel's does not.
     states = [
-        {k: torch.as_tensor(v, dtype=torch.float32) for k, v in optimizer.state[x].items()}
+        {
+            k: v if v is None else torch.as_tensor(v, dtype=torch.float32)
+            for k, v in optimizer.state[x].items()
+        }
         for x in weights
     ]
     return [x.detach().cpu() for x in weights], states
@@ -109,6 +112,89 @@ def test_a_stock_rule_runs_as_a_kernel_on_the_hosts_own_tensors(request):
         found = trained(0, "cpu", rule)
     torch.testing.assert_close(found, expected)
     assert "aten::sqrt" in {event.key for event in seen.key_averages()}
+
+
+@pytest.fixture
+def traced_units(monkeypatch):
+    """An item for each unit that Julia has traced."""
+    units, outline_of_all = [], resident.outline_of_all
+
+    def noting(bundle):
+        units.extend([len(bundle.members)] * (bundle.column == 0))
+        return outline_of_all(bundle)
+
+    monkeypatch.setattr(resident, "outline_of_all", noting)
+    return units
+
+
+STOCK = """Descent() Momentum() Nesterov() RMSProp() RMSProp(centred=true) Rprop() Adam()
+    Lion() RAdam() AdaMax() OAdam() AdaGrad() AMSGrad() NAdam() AdamW(lambda=0.1) AdaBelief()
+    OptimiserChain(O.AdaDelta(),O.Descent())
+    OptimiserChain(O.SignDecay(),O.ClipGrad(0.7),O.AccumGrad(2),O.WeightDecay(),O.Adam())"""
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("name", STOCK.split())
+def test_a_repeated_trace_does_what_a_new_one_would(device, name, monkeypatch):
+    """Of two groups, with several types and layouts, and with states that are a step apart."""
+    rule = optimisers(f"O.{name}")
+    found = trained(1, device, rule, on_device=True, in_backward=True)
+    monkeypatch.setattr(resident.Resident, "repeat", lambda _self: False)
+    expected = trained(1, device, rule, on_device=True, in_backward=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_stock_rule_is_traced_once_in_a_step_of_many_calls(
+    accelerator, small_buckets, always_traced, traced_units, on_device
+):
+    weights = ones(accelerator, 20, 600)
+    options = {"on_device": on_device, "in_backward": on_device}
+    optimizer = JuliaOptimizer(weights, optimisers("O.Adam()"), **options)
+    for rate in (0.5, 0.25):
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = rate
+        sum(weight.sum() for weight in weights).backward()
+        optimizer.step()
+    assert len(traced_units) == 2
+    torch.testing.assert_close(torch.cat(weights).cpu(), torch.full((20 * 600,), 0.25))
+    powers = {state["3.1"] for state in optimizer.state.values()}
+    assert len(powers) == 1 and powers.pop() == pytest.approx(0.9**3)
+
+
+@pytest.mark.ecosystem
+def test_a_trace_is_repeated_only_for_its_own_group_and_type(device, traced_units):
+    dtypes = [torch.float32, torch.float64] * 4
+    weights = [torch.ones(8, device=device, dtype=x, requires_grad=True) for x in dtypes]
+    groups = [{"params": weights[:4], "lr": 0.5}, {"params": weights[4:], "lr": 2.0}]
+    optimizer = JuliaOptimizer(groups, optimisers("O.Descent()"), on_device=True, in_backward=True)
+    sum(weight.sum() for weight in weights).backward()
+    optimizer.step()
+    assert [weight[0].item() for weight in weights] == [0.5] * 4 + [-1] * 4
+    assert len(traced_units) == 4
+
+
+@pytest.mark.ecosystem
+def test_a_repeat_that_fails_says_how_far_the_step_got(device, monkeypatch):
+    weights, run_kernels, calls = ones(device, 4, 8), resident.run_kernels, []
+    rule = optimisers("O.Momentum(1, 0)")
+    optimizer = JuliaOptimizer(weights, rule, on_device=True, in_backward=True)
+
+    def failing(*job):
+        calls.append(job)
+        if len(calls) == 2:
+            raise RuntimeError("the device was lost")
+        run_kernels(*job)
+
+    optimizer.zero_grad()
+    sum(weight.sum() for weight in weights).backward()
+    optimizer.step()
+    monkeypatch.setattr(resident, "run_kernels", failing)
+    with pytest.raises(RuntimeError, match="was lost") as caught:
+        sum(weight.sum() for weight in weights).backward()
+    assert [weight[0].item() for weight in weights] == [0, 0, -1, -1]
+    assert "2 to 3 took this step, with their state; parameter 1 may" in caught.value.__notes__[-1]
 
 
 def ones(device, count, length):

@@ -190,4 +190,4 @@ print(json.dumps([lines_for(depth) for depth in (1, 100)]))
 """
     (near, few), (far, many) = json.loads(run_warm(code).stdout)
     assert near.startswith("json.kept") and far.startswith("json.kept")
-    assert many < 1.1 * few
+    assert many < 1.05 * few

@@ -42,7 +42,7 @@ function step_on_device!(
         all(is_formula_update, updates) &&
         attempt(; bundles = true, is_trial = true) &&
         return nothing
-    attempt(; bundles = is_many && acts_by_element(rule), is_trial = false)
+    attempt(; bundles = !only_starts && acts_by_element(rule), is_trial = false)
     return nothing
 end
 

@@ -7,15 +7,49 @@ import torch
 from pybridge._kernels.compact import Compact
 from pybridge._memory.moving import is_dense, reach
 
-_NUMBERS = (int, float, bool, complex, str, type(None))
+_NUMBERS = {int, float, bool, complex, str, type(None)}
+_PLAIN = {torch.Tensor, torch.nn.Parameter}  # Other classes may have hooks, as an Objective's has.
+
+
+class Recording:
+    """What a rule did to the bundles of some parameters, which it would do to any of their kind.
+
+    A bundle has no memory that Julia can reach, so a rule can touch one only through kernels.
+
+    Attributes:
+        kernels: The text and scalars of each, and the `column` of each operand.
+        is_whole: Whether the rule had no array but those bundles.
+        changed: The entries of the state that it set.
+    """
+
+    def __init__(self) -> None:
+        self.kernels: list[tuple[str, list[Any], list[int]]] = []
+        self.is_whole = True
+        self.changed: dict[str, Any] = {}
 
 
 class Bundle:
-    """`members` are contiguous, of one dtype and device, and share no memory."""
+    """`members` are contiguous, of one dtype and device, and share no memory.
 
-    def __init__(self, members: list[Any]) -> None:
-        self.members = members
+    `column` is its place among the weights, the gradients and the state's arrays.
+    """
+
+    def __init__(self, members: list[Any], column: int, recording: Recording) -> None:
+        self.members, self.column, self.recording = members, column, recording
         self.lengths = [x.numel() for x in members]
+
+
+def record(text: str, scalars: list[Any], loop: list[Any]) -> None:
+    """Add this kernel to the recording of any bundle in its `loop`."""
+    if bundles := [x for x in loop if type(x) is Bundle]:
+        recording = bundles[0].recording
+        recording.kernels.append((text, scalars, [x.column for x in bundles]))
+        recording.is_whole &= len(bundles) == len(loop[1::2])
+
+
+def flat_loop(bundles: list[Bundle]) -> list[Any]:
+    """The loop that Julia would give for these operands."""
+    return [sum(bundles[0].lengths), *(x for bundle in bundles for x in (bundle, 0))]
 
 
 def kinds_of(
@@ -35,12 +69,14 @@ def kinds_of(
                 value = value.main
             if type(value) in _NUMBERS:
                 kind.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
-            elif isinstance(value, torch.Tensor) and is_dense(value) and (at := value.data_ptr()):
+            elif type(value) in _PLAIN and is_dense(value) and (at := value.data_ptr()):
                 kind.append(dtype := value.dtype)
-                is_packed = value.is_contiguous()
-                spans.append((at, at + (value.nbytes if is_packed else reach(value)), i))
+                is_packed, storage = value.is_contiguous(), value.untyped_storage()
+                stop = at + (value.nbytes if is_packed else reach(value))
+                spans.append((at, stop, i))
                 fits = is_packed and value.shape == shape and value.device == device
-                if not fits or dtype.is_complex or value.is_neg():
+                is_freed = stop > storage.data_ptr() + storage.nbytes()  # which `outline` refuses
+                if not fits or is_freed or dtype.is_complex or value.is_neg():
                     odd.add(i)
             else:
                 odd.add(i)

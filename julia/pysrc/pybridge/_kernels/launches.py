@@ -14,7 +14,7 @@ import torch
 from pybridge import _torch_private as private
 from pybridge._exchange.exceptions import Refusal
 from pybridge._kernels import coding
-from pybridge._kernels.bundles import loops_of
+from pybridge._kernels.bundles import loops_of, record
 from pybridge._kernels.coding import Operands
 from pybridge._kernels.compact import Compact
 from pybridge._kernels.integers import FAULT
@@ -136,6 +136,8 @@ def run_kernels(jobs: list[tuple[str, list[Any], list[Any]]], is_update: bool) -
     """Each job has a program's text, its scalars and its loops. No two loops share memory."""
     call = _Call(is_update)
     for text, scalars, loops in jobs:
+        for loop in loops:
+            record(text, scalars, loop)
         call.add(text, scalars, [operands for loop in loops for operands in loops_of(loop)])
     call.run()
 

@@ -49,12 +49,12 @@ def outline(tensor: Any) -> tuple[Any, ...]:
         )
     # Detached, so that it holds no graph, and `p.data = ...` cannot change it.
     local = local if weights else local.detach()
-    if not (address := _address(local)):
+    if not _keeps_bytes_elsewhere(local.device):
         check_memory(local, "this tensor")
     strides = torch.empty(tensor.shape, device="meta").stride() if sharding else local.stride()
     held = sharding and local.numel()
     form = _form(local.dtype, local.device, sharding, held, tensor.shape, strides)
-    return f"{form} watched" if weights else form, local, address, local.storage_offset()
+    return f"{form} watched" if weights else form, local, _address(local), local.storage_offset()
 
 
 def _outline_of_compact(whole: Compact) -> tuple[Any, ...]:
@@ -67,13 +67,13 @@ def _outline_of_compact(whole: Compact) -> tuple[Any, ...]:
     return form, local, address + offset * main.itemsize, 0
 
 
-def outline_of_all(members: list[Any]) -> tuple[Any, ...]:
+def outline_of_all(bundle: Bundle) -> tuple[Any, ...]:
     """As one long array, with as many axes as the first.
 
     Its address is made up, so that it overlaps nothing.
     """
-    bundle, is_compact = Bundle(members), type(members[0]) is Compact
-    first = members[0].main if is_compact else members[0]
+    first = bundle.members[0]
+    first = first.main if (is_compact := type(first) is Compact) else first
     length, ones = sum(bundle.lengths), first.ndim - 1
     layout = (*[1] * ones, length), (*[length] * ones, 1)
     form = _form(first.dtype, first.device, 0, 0, *layout, is_compact)

@@ -13,7 +13,7 @@ from pybridge._kernels.launches import COMPILE_FROM
 from pybridge._memory.moving import is_dense
 from pybridge._optimizer.nesting import State
 from pybridge._optimizer.options import ForRule, Options
-from pybridge._optimizer.resident import Resident
+from pybridge._optimizer.resident import Recordings, Resident
 from pybridge._optimizer.staging import Staging
 from pybridge._optimizer.states import SHARED, Bits
 from pybridge._optimizer.work import Manner, Work, outcome
@@ -80,6 +80,7 @@ class Step:
         self._options: dict[int, ForRule] = {}
         self._numbers: dict[int, Any] = {}
         self._new: set[torch.Tensor] = set()
+        self._recordings: Recordings = {}
         self._is_checked = in_backward
         self._elements: int | None = None
 
@@ -150,7 +151,8 @@ class Step:
         manner = Manner(only_starts, self.is_step(only_starts), is_together, stepper.bits)
         common = groups, given.weights, given.gradients, given.states, is_new, manner
         if self.on_device or self._pays_to_trace(given.weights):
-            return Resident(*common)
+            repeats = stepper.is_elementwise and manner.is_step
+            return Resident(*common, recordings=self._recordings if repeats else None)
         return Staging(*common, widens=stepper.widens)
 
     def _with_shared(self, given: Arguments) -> Arguments:
@@ -173,10 +175,10 @@ class Step:
     def _call(self, work: Work, *, is_part: bool) -> None:
         while work.done is None:
             try:
-                if isinstance(work, Resident):
-                    self.stepper.on_torch_arrays(work.groups, work, work.manner.only_starts)
-                else:
+                if not isinstance(work, Resident):
                     self.stepper.on_arrays(work.groups, work, work.manner.only_starts, is_part)
+                elif not work.repeat():
+                    self.stepper.on_torch_arrays(work.groups, work, work.manner.only_starts)
             except KeyboardInterrupt:
                 # In a Julia program, Ctrl-C is Julia's, which throws it just before or after.
                 if work.done not in (None, len(work.units)):
