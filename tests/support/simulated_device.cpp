@@ -87,12 +87,16 @@ void free_what_streams_left() {
     return true;
   });
 }
+// CUDA's allocator does this when it has no room, and before it empties its cache.
+void wait_for_freed_blocks() {
+  LOCKED;
+  for (auto* waiting : std::vector(freed))
+    for (int on : std::set(waiting->recorded)) host_waits(clocks[on]);
+}
 Block* take(int p, size_t size) {
   LOCKED;
   Block* block;
-  if (!cache[p].contains(size) && pools[p].reserved + int64_t(size) > pools[p].limit)
-    for (auto* waiting : std::vector(freed))
-      for (int on : std::set(waiting->recorded)) host_waits(clocks[on]);
+  if (!cache[p].contains(size) && pools[p].reserved + int64_t(size) > pools[p].limit) wait_for_freed_blocks();
   if (auto found = cache[p].find(size); found != cache[p].end()) {
     block = cache[p].extract(found).mapped();
   } else {
@@ -132,7 +136,10 @@ struct Memory : c10::DeviceAllocator {
     if (n) std::memcpy((char*)to - AWAY, (const char*)from - AWAY, n);
   }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override { for (int p = 0; p < DEVICES; p++) empty_pool(p); }
+  void emptyCache(c10::MempoolId_t) override {
+    wait_for_freed_blocks();
+    for (int p = 0; p < DEVICES; p++) empty_pool(p);
+  }
   void recordStream(const c10::DataPtr& data, Stream s) override {
     LOCKED;
     if (auto* block = block_at(data.get()); block && block->owner != lane(s)) block->recorded.insert(lane(s));
