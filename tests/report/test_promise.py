@@ -13,6 +13,17 @@ pytestmark = pytest.mark.skipif(
     reason="needs glibc's count of allocated bytes",
 )
 IMPORT = f"import json, sys; sys.path.insert(0, {str(ROOT / 'tests/support')!r}); import heaps\n"
+COUNTED_REPORT = """
+def counted_report():
+    count = __import__("itertools").count()
+    def trace(*_):
+        next(count)
+        return trace
+    sys.settrace(trace)
+    report = pybridge.report()
+    sys.settrace(None)
+    return report, next(count)
+"""
 
 
 def check_heaps(seeds, *, julia):
@@ -153,18 +164,11 @@ def test_a_report_leaves_no_holder_for_the_next_to_name():
 )
 def test_the_work_is_linear(heap):
     """Counted in lines of Python, which unlike times are the same on a busy machine."""
-    code = f"""{IMPORT}heaps.run([])
+    code = f"""{IMPORT}{COUNTED_REPORT}heaps.run([])
 def lines_for(n):
     globals()["n"] = n
     exec({heap!r}, globals())
-    count = __import__("itertools").count()
-    def trace(*_):
-        next(count)
-        return trace
-    sys.settrace(trace)
-    pybridge.report()
-    sys.settrace(None)
-    return next(count)
+    return counted_report()[1]
 print(json.dumps([lines_for(n) for n in (0, 1000, 4000)]))
 """
     none, few, many = json.loads(run_warm(code).stdout)
@@ -173,19 +177,13 @@ print(json.dumps([lines_for(n) for n in (0, 1000, 4000)]))
 
 @pytest.mark.no_julia
 def test_a_long_way_back_to_a_module_costs_no_walk_of_the_whole_heap():
-    code = f"""{IMPORT}heaps.run([])
+    code = f"""{IMPORT}{COUNTED_REPORT}heaps.run([])
 def lines_for(depth):
     json.kept = torch.ones(2**20)
     for _ in range(depth):
         json.kept = [json.kept]
-    count = __import__("itertools").count()
-    def trace(*_):
-        next(count)
-        return trace
-    sys.settrace(trace)
-    name = pybridge.report().holders[0].name
-    sys.settrace(None)
-    return name, next(count)
+    report, lines = counted_report()
+    return report.holders[0].name, lines
 print(json.dumps([lines_for(depth) for depth in (1, 100)]))
 """
     (near, few), (far, many) = json.loads(run_warm(code).stdout)

@@ -75,7 +75,8 @@ def kinds_of(
                 stop = at + (value.nbytes if is_packed else reach(value))
                 spans.append((at, stop, i))
                 fits = is_packed and value.shape == shape and value.device == device
-                is_freed = stop > storage.data_ptr() + storage.nbytes()  # which `outline` refuses
+                # As `has_its_memory`, from what is already in hand. `outline` will refuse it.
+                is_freed = stop > storage.data_ptr() + storage.nbytes()
                 if not fits or is_freed or dtype.is_complex or value.is_neg():
                     odd.add(i)
             else:

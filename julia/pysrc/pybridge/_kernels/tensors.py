@@ -72,8 +72,8 @@ def outline_of_all(bundle: Bundle) -> tuple[Any, ...]:
 
     Its address is made up, so that it overlaps nothing.
     """
-    first = bundle.members[0]
-    first = first.main if (is_compact := type(first) is Compact) else first
+    is_compact = type(bundle.members[0]) is Compact
+    first = bundle.members[0].main if is_compact else bundle.members[0]
     length, ones = sum(bundle.lengths), first.ndim - 1
     layout = (*[1] * ones, length), (*[length] * ones, 1)
     form = _form(first.dtype, first.device, 0, 0, *layout, is_compact)

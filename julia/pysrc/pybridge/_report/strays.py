@@ -37,7 +37,7 @@ class _Referrers:
             targets.extend(map(id, itertools.chain(*referents)))
         ids = numpy.asarray(targets)
         sources = numpy.arange(len(objects), dtype=numpy.int32).repeat(counts)[ids.argsort()]
-        ids.sort()
+        ids.sort()  # which sorts `targets`, whose memory it shares
         self._objects, self._sources, self._targets = objects, sources.data, targets
 
     def of(self, key: int) -> Iterator[Any]:
